@@ -1,0 +1,1 @@
+"""megapack: a pipeline-parallel LLM trainer for documents of very uneven length."""

@@ -1,0 +1,111 @@
+"""Every config key, with its type and default. docs/configuration.md describes them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from megapack.data.config import DataConfig, PrepareConfig
+from megapack.hf.config import ExportConfig
+from megapack.profile.config import ProfileConfig
+from megapack.search.config import PlanConfig, TuneConfig
+from megapack.train.config import CheckpointConfig, RunConfig, TrainConfig, ValidationConfig, WandbConfig
+from schedules.cluster import Cluster
+from schedules.job import Shape
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's stretch of the slow rotations."""
+
+    factor: PositiveFloat = 8.0
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    original_context: PositiveInt = 8192
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    layers: PositiveInt = 4
+    hidden: PositiveInt = 128
+    ffn: PositiveInt = 352
+    heads: PositiveInt = 4
+    kv_heads: PositiveInt | None = None  # unset: as many as `heads`
+    vocab: PositiveInt = 256
+    tied: bool = False
+    rope_theta: PositiveFloat = 10000.0
+    rope_scaling: RopeScaling | None = None
+    norm_eps: PositiveFloat = 1e-5
+    init_std: PositiveFloat = 0.02
+    from_pretrained: str | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.layers, self.hidden, self.ffn, self.heads, self.kv_heads or self.heads, self.vocab, self.tied)
+
+
+@dataclass(frozen=True)
+class PackConfig:
+    tokens: PositiveInt | Literal["auto"] = "auto"
+    max_in_flight: PositiveInt | None = None
+    balance: Literal["tokens", "flops"] = "tokens"
+    asymmetric: bool | Literal["auto"] = "auto"
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    tp: PositiveInt | None = None
+    cp: PositiveInt | None = None
+    pp: PositiveInt | None = None
+    dp: PositiveInt | None = None
+    virtual_stages: PositiveInt | None = None
+    merge: bool = True
+
+
+@dataclass(frozen=True)
+class MemoryConfig:
+    recompute: Literal["none", "balanced", "full", "auto"] = "auto"
+    offload: Literal["none", "lifetime", "uniform"] = "lifetime"
+    offload_ratio: Share | Literal["auto"] = "auto"
+    device_gib: PositiveFloat | None = None
+    host_gib: NonNegativeFloat | None = None
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    lr: NonNegativeFloat = 3e-4
+    min_lr: NonNegativeFloat | None = None  # unset: a tenth of `lr`
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.1
+    clip: NonNegativeFloat = 1.0  # 0: no clipping
+    warmup_steps: NonNegativeInt = 0
+    decay: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
+    impl: Literal["auto", "torch", "apex"] = "auto"
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    pack: PackConfig = field(default_factory=PackConfig)
+    schedule: Literal["1f1b", "interleaved", "zero_bubble", "auto"] = "auto"
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    cluster: Cluster = field(default_factory=Cluster)
+    plan: PlanConfig = field(default_factory=PlanConfig)
+    tune: TuneConfig = field(default_factory=TuneConfig)
+    profile: ProfileConfig = field(default_factory=ProfileConfig)
+    prepare: PrepareConfig = field(default_factory=PrepareConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)

@@ -1,0 +1,1 @@
+"""Documents: from files to each step's tokens and targets."""

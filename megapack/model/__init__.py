@@ -1,0 +1,1 @@
+"""Llama, as forward and backward pairs over token ranges."""

@@ -1,0 +1,1 @@
+"""Measuring the local devices for the simulator."""

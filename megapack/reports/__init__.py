@@ -1,0 +1,1 @@
+"""A plan as files: plan.json, a picture and a trace."""

@@ -1,0 +1,1 @@
+"""Choosing a layout: `megapack plan`, `megapack tune`, and the choices that training makes."""

@@ -1,0 +1,43 @@
+"""The config sections of a training run: `train`, `run`, `checkpoint`, `validation` and `wandb`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: PositiveInt = 40
+    seed: NonNegativeInt = 0
+    dtype: Literal["auto", "bfloat16", "float32", "float64"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    deterministic: bool = False
+    dry_run: bool = False
+    fuse: bool | Literal["auto"] = "auto"
+    timeout_seconds: PositiveFloat = 600.0
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    dir: str | None = None
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: PositiveInt = 1000
+
+
+@dataclass(frozen=True)
+class ValidationConfig:
+    every: PositiveInt = 100
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    project: str = "megapack"
+    entity: str | None = None
+    name: str | None = None
+    mode: Literal["online", "offline", "disabled"] | None = None

@@ -1,0 +1,1 @@
+"""Decides what runs when. Pure functions from document lengths to a plan; no torch. Internal to megapack."""

@@ -1,0 +1,102 @@
+"""A plan: what every rank does in one step, as plain data.
+
+The executor, the simulator and the pictures all read this. Stage `s` runs on pipeline rank `s % pp`, and every stage
+of a replica sees the same packs. A document of n tokens has n rows, padded to a multiple of `align`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Slice(NamedTuple):
+    """Tokens [start, stop) of a document. Both are multiples of the alignment, unless `stop` is the document's end."""
+
+    document: int
+    start: int
+    stop: int
+
+    def rows(self, align: int) -> int:
+        """Tokens, with the padding that follows a document's end."""
+        return self.stop - self.start + -self.stop % align
+
+    @property
+    def pairs(self) -> int:
+        """Query-key pairs of causal attention."""
+        return (self.stop * (self.stop + 1) - self.start * (self.start + 1)) // 2
+
+
+class Pack(NamedTuple):
+    """The slices that pass through a stage together; never none.
+
+    A private document has at most one slice in a pack. A shared document moves in joint passes: every replica that
+    shares it runs a pack with the same `joint` label, each has at least one slice of it there, and together their
+    slices are one unbroken range. A token belongs to the same replica in forward and in backward.
+    """
+
+    slices: tuple[Slice, ...]
+    joint: int | None = None
+    remote: tuple[tuple[int, Slice], ...] = ()  # (replica, slice): the others' parts of this pack's shared documents
+
+    def rows(self, align: int) -> int:
+        return sum(piece.rows(align) for piece in self.slices)
+
+
+class Op(StrEnum):
+    FORWARD = "F"
+    BACKWARD = "B"
+    INPUT_GRAD = "I"  # backward without the weight gradients
+    WEIGHT_GRAD = "W"  # the weight gradients that an INPUT_GRAD left
+    SEND_FORWARD = "sf"  # post the send of this stage's output; there is no message between stages of one rank
+    RECV_FORWARD = "rf"  # post the receive of this stage's input; its consumer waits for it
+    SEND_BACKWARD = "sb"
+    RECV_BACKWARD = "rb"
+    OFFLOAD = "off"  # start copying `nbytes` of a fragment to the host
+    RELEASE = "rel"  # wait for that copy, and free those bytes on the device
+    RELOAD = "load"  # allocate them again and start the copy back; the fragment's backward waits for it
+    REDUCE = "R"  # start the reduce-scatter of this stage's gradients over the replicas
+
+
+COMPUTE = frozenset({Op.FORWARD, Op.BACKWARD, Op.INPUT_GRAD, Op.WEIGHT_GRAD})
+
+
+class Action(NamedTuple):
+    """One thing that a rank does, on one of its own stages.
+
+    `pack` indexes the forward packs for FORWARD, its messages and the copies, and the backward packs otherwise.
+    A copy moves part of a fragment: the overlap of forward pack `pack` with backward pack `backward_pack`.
+    """
+
+    op: Op
+    stage: int
+    pack: int = -1
+    backward_pack: int = -1
+    nbytes: int = 0
+
+    def __str__(self) -> str:
+        packs = ".".join(str(index) for index in (self.pack, self.backward_pack) if index >= 0)
+        return f"{self.op}{packs}s{self.stage}"
+
+
+@dataclass(frozen=True)
+class ReplicaPlan:
+    """One tensor-parallel pipeline's share of a step. A plan for evaluation has no backward packs and no REDUCE."""
+
+    forward: tuple[Pack, ...]
+    backward: tuple[Pack, ...]
+    actions: tuple[tuple[Action, ...], ...]  # by pipeline rank
+    recompute: tuple[str, ...]  # by layer of the model: none, balanced or full
+
+
+@dataclass(frozen=True)
+class Plan:
+    lengths: tuple[int, ...]  # tokens in each of the step's documents, over all replicas; an empty one has no slice
+    align: int  # the tensor-parallel degree
+    stages: tuple[int, ...]  # layers in each stage, in model order
+    replicas: dict[int, ReplicaPlan]  # all of them, or one and those that it shares documents with
+
+
+class PlanError(Exception):
+    """No plan meets the user's settings. The message names the key, the cause and the fix."""

@@ -1,0 +1,88 @@
+"""Real ranks for tests: a pool of processes that is started once, and the command for a real launch."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+QUIET = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+ENV = {**os.environ, **QUIET, "PYTHONPATH": str(ROOT)}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun_command(processes, *options):
+    """Add the overrides to this."""
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes), *meeting, *options]
+    return [*launcher, str(ROOT / "scripts" / "pretrain.py")]
+
+
+def _serve(pipe):
+    import pickle
+
+    import torch.distributed as dist
+
+    while task := pipe.recv():
+        rank, world, store, backend, function, arguments = task
+        try:
+            if backend == "nccl":
+                import torch
+
+                torch.cuda.set_device(rank)
+            dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), world, rank)
+            reply = (True, function(*arguments))
+            dist.barrier()
+            dist.destroy_process_group()
+        except BaseException:
+            reply = (False, traceback.format_exc())
+        pipe.send_bytes(pickle.dumps(reply))  # plain pickle copies tensors, where torch's would share them
+
+
+class Ranks:
+    def __init__(self):
+        self.workers = []
+
+    def run(self, world, function, *arguments, timeout=200, backend="gloo"):
+        """`function(*arguments)` on `world` ranks; their results by rank."""
+        context = multiprocessing.get_context("spawn")
+        while len(self.workers) < world:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs,))
+            process.start()
+            theirs.close()
+            self.workers.append((process, ours))
+        waiting = {pipe: rank for rank, (_, pipe) in enumerate(self.workers[:world])}
+        results, deadline = {}, time.monotonic() + timeout
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                for pipe, rank in waiting.items():
+                    pipe.send((rank, world, f"{folder}/store", backend, function, arguments))
+                while waiting:
+                    ready = wait(list(waiting), max(0, deadline - time.monotonic()))
+                    assert ready, f"ranks {sorted(waiting.values())} did not finish in {timeout} s"
+                    for pipe in ready:
+                        rank = waiting.pop(pipe)
+                        passed, results[rank] = pipe.recv()
+                        assert passed, f"rank {rank} failed:\n{results[rank]}"
+        except BaseException:
+            self.close()
+            raise
+        return [results[rank] for rank in range(world)]
+
+    def close(self):
+        for process, _ in self.workers:
+            process.kill()
+            process.join()
+        self.workers = []

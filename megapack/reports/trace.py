@@ -1,0 +1,48 @@
+"""A step's timeline in Chrome's trace format, which ui.perfetto.dev opens. Simulated and measured spans both fit."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from schedules.plan import COMPUTE, Op
+
+if TYPE_CHECKING:
+    from schedules.simulator import Span
+
+FORMAT_VERSION = 1
+MICROSECONDS = 1e6
+
+
+def write_trace(path: str | Path, spans: Mapping[int, Sequence[Span]]) -> None:
+    """Write the spans of each global rank: one process a rank, with tracks for compute, messages and copies."""
+    events = [event for rank in sorted(spans) for event in _rank_events(rank, spans[rank])]
+    trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"version": FORMAT_VERSION}}
+    Path(path).write_text(json.dumps(trace, separators=(",", ":")), encoding="utf-8")
+
+
+def _rank_events(rank: int, spans: Sequence[Span]) -> list[dict[str, Any]]:
+    """Perfetto drops spans that overlap on one track without nesting, so each goes on the first track that is free."""
+    events: list[dict[str, Any]] = [{"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}]
+    tracks: list[tuple[str, float]] = [("compute", -float("inf"))]  # kind, and busy until
+    for span in sorted(spans, key=lambda span: (span.start, span.stop)):
+        action, kind = span.action, _kind(span.action.op)
+        start, stop = round(span.start * MICROSECONDS), round(span.stop * MICROSECONDS)
+        track = next((i for i, (other, busy) in enumerate(tracks) if other == kind and busy <= start), len(tracks))
+        tracks[track : track + 1] = [(kind, stop)]
+        details = {key: value for key, value in action._asdict().items() if key != "op" and value != -1}
+        event = {"ph": "X", "name": str(action), "cat": action.op.name.lower(), "ts": start, "dur": stop - start}
+        events.append({**event, "pid": rank, "tid": track + 1, "args": details})
+    for track, (kind, _) in enumerate(tracks):
+        events.append({"ph": "M", "name": "thread_name", "pid": rank, "tid": track + 1, "args": {"name": kind}})
+    return events
+
+
+def _kind(op: Op) -> str:
+    if op in COMPUTE:
+        return "compute"
+    if op in (Op.OFFLOAD, Op.RELEASE, Op.RELOAD):
+        return "copies"
+    return "gradients" if op is Op.REDUCE else "messages"

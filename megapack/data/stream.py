@@ -1,0 +1,211 @@
+"""The stream of documents, and its steps. It depends on the data and the seed, and never on the layout.
+
+A step takes whole documents until the next would exceed `data.step_tokens`. In a blend, the next document comes from
+the source that is furthest behind its share of the tokens. So a position is two integers for each source: the
+documents and the tokens taken from it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, overload
+
+import numpy as np
+
+from megapack.data.builtin import StandardLibrary
+from megapack.data.config import DataConfig, as_list
+from megapack.data.dataset import Dataset
+from megapack.data.document import Document
+from megapack.data.paths import open_datasets
+from megapack.data.source import Piece, Source
+from megapack.errors import UserError
+
+STREAM_VERSION = 1  # changes when the same data and seed would give other steps
+Position = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Documents(Sequence[Document]):
+    """Reads a document only when it is asked for."""
+
+    pieces: list[Piece]
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    @overload
+    def __getitem__(self, index: int) -> Document: ...
+    @overload
+    def __getitem__(self, index: slice) -> Documents: ...
+    def __getitem__(self, index: int | slice) -> Document | Documents:
+        return Documents(self.pieces[index]) if isinstance(index, slice) else self.pieces[index].read()
+
+
+@dataclass(frozen=True)
+class Step:
+    documents: Documents
+    next_position: Position
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [piece.length for piece in self.documents.pieces]
+
+    @cached_property
+    def targets(self) -> int:
+        return sum(piece.count_targets() for piece in self.documents.pieces)
+
+
+@dataclass(frozen=True)
+class Blend:
+    sources: list[Source]
+    weights: list[float]
+    step_tokens: int
+
+    @property
+    def start(self) -> Position:
+        return (0, 0) * len(self.sources)
+
+    def step(self, position: Sequence[int], one_epoch: bool = False) -> Step:
+        taken, tokens = list(position[::2]), list(position[1::2])
+        upcoming = [source.pieces(count) for source, count in zip(self.sources, taken, strict=True)]
+        pieces: list[Piece] = []
+        room = self.step_tokens
+        while left := [i for i, source in enumerate(self.sources) if not one_epoch or taken[i] < source.size]:
+            behind = min(left, key=lambda i: tokens[i] / self.weights[i])
+            piece = next(upcoming[behind])
+            if piece.length > room:
+                break
+            pieces.append(piece)
+            room -= piece.length
+            taken[behind] += 1
+            tokens[behind] += piece.length
+        return Step(Documents(pieces), tuple(count for pair in zip(taken, tokens, strict=True) for count in pair))
+
+
+@dataclass(frozen=True)
+class Data:
+    training: Blend
+    validation: Blend
+    description: str
+    fingerprint: dict[str, Any]
+
+    @property
+    def start(self) -> Position:
+        return self.training.start
+
+    def step(self, position: Sequence[int]) -> Step:
+        return self.training.step(position)
+
+    def validation_steps(self) -> Iterator[Step]:
+        """Every validation document once, always in the same order."""
+        position = self.validation.start
+        while (step := self.validation.step(position, one_epoch=True)).lengths:
+            yield step
+            position = step.next_position
+
+
+def open_data(data: DataConfig, vocab: int, seed: int) -> Data:
+    groups = _open_groups(data, vocab)
+    weights = list(data.weights or [1.0])
+    training = [_source(group, data, f"{seed} {number}") for number, group in enumerate(groups)]
+    validation: list[Source] = []
+    if isinstance(data.validation, float):
+        for number, whole in enumerate(training):
+            if whole.documents < 2:
+                raise UserError(
+                    f"data.validation={data.validation} holds out whole documents, and {_name(whole)} has only one. "
+                    "Give data.validation a path instead."
+                )
+            marks = whole.held_out(data.validation)
+            training[number] = Source(whole.datasets, data.context, whole.key, ~marks)
+            validation.append(Source(whole.datasets, data.context, None if whole.key is None else 0, marks))
+    elif data.validation:
+        datasets = open_datasets(as_list(data.validation), "data.validation", data, vocab)
+        validation.append(_source(datasets, data, "validation"))
+
+    longest = max(source.longest for source in training + validation)
+    if longest > data.step_tokens:
+        raise UserError(
+            f"data.step_tokens={data.step_tokens} cannot hold a document of {longest:,} tokens. "
+            f"Raise it, or set data.context={data.step_tokens} or less."
+        )
+    return Data(
+        Blend(training, weights, data.step_tokens),
+        Blend(validation, [float(source.tokens) for source in validation], data.step_tokens),
+        _describe(training, weights, validation),
+        _fingerprint(training, weights, data, seed),
+    )
+
+
+def _open_groups(data: DataConfig, vocab: int) -> list[list[Dataset]]:
+    """The datasets of each member of the blend."""
+    paths = as_list(data.path)
+    if data.weights is not None and len(data.weights) != len(paths):
+        raise UserError(
+            f"data.weights has {len(data.weights)} entries and data.path has {len(paths)}. "
+            "Give one weight for each path, as in 'data.path=[web,code]' 'data.weights=[3,1]'."
+        )
+    if data.path is None:
+        return [[StandardLibrary(vocab)]]
+    if not paths:
+        raise UserError("data.path is an empty list. Name some data, or leave it unset for the built-in corpus.")
+    members = [[path] for path in paths] if data.weights else [paths]
+    return [open_datasets(member, "data.path", data, vocab) for member in members]
+
+
+def _source(datasets: list[Dataset], data: DataConfig, salt: str) -> Source:
+    key = int.from_bytes(hashlib.sha256(salt.encode()).digest()[:8]) if data.shuffle else None
+    source = Source(datasets, data.context, key)
+    if source.size == 0:
+        longest = max(int(dataset.lengths().max(initial=0)) for dataset in datasets)
+        if longest:
+            raise UserError(
+                f"Every record of {_name(source)} is longer than data.context={data.context}, and records are never "
+                f"cut. Raise data.context; the longest has {longest:,} tokens."
+            )
+        raise UserError(f"{_name(source)} holds no tokens. Check the path, or prepare the data again.")
+    return source
+
+
+def _name(source: Source) -> str:
+    first, *others = source.datasets
+    return f"{first.name} and {len(others):,} more" if others else first.name
+
+
+def _describe(training: list[Source], weights: list[float], validation: list[Source]) -> str:
+    parts = []
+    for source, weight in zip(training, weights, strict=True):
+        share = f"{weight / sum(weights):.1%} from " if len(training) > 1 else ""
+        loss = ", loss on responses only" if any(dataset.masked for dataset in source.datasets) else ""
+        parts.append(f"{share}{_name(source)}: {source.documents:,} documents, {source.tokens:,} tokens{loss}")
+    if validation:
+        documents, tokens = sum(source.documents for source in validation), sum(source.tokens for source in validation)
+        parts.append(f"validation: {documents:,} documents, {tokens:,} tokens")
+    context = training[0].context
+    for dataset in dict.fromkeys(dataset for source in training + validation for dataset in source.datasets):
+        if dataset.masked and len(long := np.flatnonzero((lengths := dataset.lengths()) > context)):
+            parts.append(
+                f"WARNING: records longer than data.context={context} are left out: {len(long):,} of "
+                f"{len(lengths):,} in {dataset.name} (the first is record {long[0] + 1:,}, "
+                f"and data.context={lengths.max()} keeps them all)"
+            )
+    return "; ".join(parts)
+
+
+def _fingerprint(training: list[Source], weights: list[float], data: DataConfig, seed: int) -> dict[str, Any]:
+    digests = " ".join(dataset.digest() for source in training for dataset in source.datasets)
+    return {
+        "version": STREAM_VERSION,
+        "documents": [source.documents for source in training],
+        "tokens": [source.tokens for source in training],
+        "content": hashlib.sha256(digests.encode()).hexdigest()[:16],
+        "weights": [weight / sum(weights) for weight in weights],
+        "held_out": data.validation if isinstance(data.validation, float) else None,
+        "context": data.context,
+        "step_tokens": data.step_tokens,
+        "shuffle": data.shuffle,
+        "seed": seed if data.shuffle else None,
+    }

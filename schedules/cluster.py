@@ -1,8 +1,14 @@
-"""The hardware that the simulator assumes. Presets are in conf/cluster/."""
+"""The hardware that the simulator assumes. Presets are in conf/cluster/; `megapack profile` measures your own.
+
+Every figure is for one device. The defaults are those of conf/cluster/h100.yaml.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
+
+MAY_BE_ZERO = ("host_gib", "latency_us", "launch_us", "pass_us", "slice_us", "attention_fill", "overlap_cost")
 
 
 @dataclass(frozen=True)
@@ -12,4 +18,33 @@ class Cluster:
     gpus_per_node: int = 8
     device_gib: float | None = 74.0  # what one rank's tensors may take; None: no limit
     host_gib: float | None = 100.0  # host memory that one rank may pin; None: no limit
-    peak_tflops: float = 989.0  # of one device; the denominator of MFU
+
+    peak_tflops: float = 989.0  # the denominator of MFU
+    matmul_tflops: float = 680.0  # sustained in a layer's matmuls
+    attention_tflops: float = 340.0  # forward, at 4 * hidden FLOPs a query-key pair
+    attention_backward_tflops: float = 310.0  # at 10 * hidden FLOPs a pair
+    attention_tile: int = 128  # keys in a kernel's tile; the tiles on the diagonal are computed whole
+    attention_fill: int = 16896  # query rows times heads that a forward call needs to fill the device
+
+    memory_gb_s: float = 2400.0  # gigabytes a second of device memory: norms, SwiGLU, weights, the optimiser
+    node_gb_s: float = 300.0  # to a device of the same node, each way
+    network_gb_s: float = 45.0  # to a device of another node, each way
+    host_gb_s: float | None = 35.0  # to host memory, each way, while both ways are busy; None: no limit
+    overlap_cost: float = 0.1  # share of a pipeline message's time that it takes from compute, at each end
+
+    latency_us: float = 15.0  # of one message or collective
+    launch_us: float = 350.0  # the host's time to launch one layer's forward; the device works meanwhile
+    pass_us: float = 40.0  # the device's fixed time in one layer's forward
+    slice_us: float = 60.0  # the host's time to launch the attention call of one slice of a cut document
+
+    flops_only: bool = False  # count FLOPs at `matmul_tflops` and messages at `network_gb_s`, and nothing else
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, bool) or not isinstance(value, int | float):
+                continue
+            may_be_zero = field.name in MAY_BE_ZERO
+            if not math.isfinite(value) or value < 0 or (value == 0 and not may_be_zero):
+                least = "0 or more" if may_be_zero else "above 0"
+                raise ValueError(f"cluster.{field.name} is {value}; give a finite number, {least}")

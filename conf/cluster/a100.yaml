@@ -1,0 +1,21 @@
+# Nodes of 8 A100 SXM 80 GB, with NVLink and a 200 Gbit/s NIC for each device; bf16.
+# Estimates from data sheets, not measurements: `megapack profile` measures your own.
+name: a100
+gpus_per_node: 8
+device_gib: 74.0
+host_gib: 100.0
+peak_tflops: 312.0
+matmul_tflops: 245.0
+attention_tflops: 195.0
+attention_backward_tflops: 175.0
+attention_tile: 128
+attention_fill: 13824 # 108 multiprocessors of 128 rows
+memory_gb_s: 1500.0
+node_gb_s: 200.0
+network_gb_s: 22.0
+host_gb_s: 16.0
+overlap_cost: 0.1
+latency_us: 15.0
+launch_us: 350.0
+pass_us: 50.0
+slice_us: 60.0

@@ -1,0 +1,21 @@
+# Nodes of 8 H100 SXM 80 GB, with NVLink and a 400 Gbit/s NIC for each device; bf16.
+# Estimates from data sheets, not measurements: `megapack profile` measures your own.
+name: h100
+gpus_per_node: 8
+device_gib: 74.0
+host_gib: 100.0
+peak_tflops: 989.0
+matmul_tflops: 680.0
+attention_tflops: 340.0
+attention_backward_tflops: 310.0
+attention_tile: 128
+attention_fill: 16896 # 132 multiprocessors of 128 rows
+memory_gb_s: 2400.0
+node_gb_s: 300.0
+network_gb_s: 45.0
+host_gb_s: 35.0
+overlap_cost: 0.1
+latency_us: 15.0
+launch_us: 350.0
+pass_us: 40.0
+slice_us: 60.0

@@ -1,0 +1,20 @@
+# Nodes of 8 H800 80 GB, with NVLink, 8 NICs of 100 Gbit/s and 1 TB of host memory; bf16 (Yuan et al., USENIX ATC 2024).
+name: h800
+gpus_per_node: 8
+device_gib: 74.0
+host_gib: 100.0
+peak_tflops: 989.0
+matmul_tflops: 680.0
+attention_tflops: 340.0
+attention_backward_tflops: 310.0
+attention_tile: 128
+attention_fill: 16896 # 132 multiprocessors of 128 rows
+memory_gb_s: 2400.0
+node_gb_s: 160.0
+network_gb_s: 11.5
+host_gb_s: 35.0
+overlap_cost: 0.1
+latency_us: 15.0
+launch_us: 350.0
+pass_us: 40.0
+slice_us: 60.0

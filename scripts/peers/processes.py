@@ -1,0 +1,79 @@
+"""A contender's own processes. Between steps they sleep on a pipe, so they take no time from the one that runs."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, wait
+from pkgutil import resolve_name
+from typing import Any
+from unittest import mock
+
+from megapack.errors import UserError
+from schedules.plan import PlanError
+
+
+class Contender:
+    def __init__(self, name: str, target: str, arguments: Sequence[Any], ranks: int, cores: int) -> None:
+        """Start building `target(*arguments)` on each rank. `target` is `module:Class`, with `step` and `description`."""
+        self.name, self.pipes, self.processes = name, [], []
+        context, port = multiprocessing.get_context("spawn"), _free_port()
+        for rank in range(ranks):
+            variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+            variables |= {"MASTER_PORT": port, "OMP_NUM_THREADS": max(1, cores // ranks)}
+            loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, target, arguments))
+            with mock.patch.dict(os.environ, loopback | {key: str(value) for key, value in variables.items()}):
+                process.start()
+            theirs.close()
+            self.pipes.append(ours)
+            self.processes.append(process)
+
+    def reply(self) -> Any:
+        """Wait for every rank, and return the first one's answer: the description, and then each step's outcome."""
+        answers: dict[Any, Any] = {}
+        while waiting := [pipe for pipe in self.pipes if pipe not in answers]:
+            for pipe in wait(waiting):
+                try:
+                    failure, answers[pipe] = self.pipes[self.pipes.index(pipe)].recv()
+                except EOFError:
+                    failure = "one of its processes died"
+                if failure:
+                    raise UserError(f"{self.name} failed: {failure}")
+        return answers[self.pipes[0]]
+
+    def step(self) -> tuple[float, Any]:
+        """The seconds until the last rank has finished one step, and its outcome."""
+        started = time.perf_counter()
+        for pipe in self.pipes:
+            pipe.send("step")
+        outcome = self.reply()
+        return time.perf_counter() - started, outcome
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+def _serve(pipe: Connection, target: str, arguments: Sequence[Any]) -> None:
+    try:
+        trainer = resolve_name(target)(*arguments)
+        pipe.send((None, trainer.description))
+        while pipe.recv():
+            pipe.send((None, trainer.step()))
+    except (EOFError, KeyboardInterrupt):
+        pass
+    except Exception as error:
+        pipe.send((str(error) if isinstance(error, UserError | PlanError) else traceback.format_exc(), None))
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

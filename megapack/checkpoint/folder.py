@@ -1,0 +1,145 @@
+"""A checkpoint on disk: format version 1.
+
+    run.dir/checkpoints/step-00000100/
+        __0_0.distcp ...   each rank's rectangles of the tensors    } torch.distributed.checkpoint's
+        .metadata          where each rectangle lies                } own format
+        state.json         the version, and the Progress below
+        SHA256SUMS         of all the above, as `sha256sum -c` reads it
+
+A folder has that name only while it is whole: it is written, and deleted, under a name that ends in `.partial`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megapack.checkpoint.files import sync
+from megapack.errors import UserError
+
+FORMAT_VERSION = 1
+STATE, CHECKSUMS, METADATA = "state.json", "SHA256SUMS", ".metadata"
+
+
+class Damaged(UserError):
+    """A checkpoint is not as it was written."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"the checkpoint {path.parent} is damaged: {path.name} {cause}")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that a run needs to go on, apart from the tensors."""
+
+    step: int
+    optimizer_steps: int  # fewer than `step` when some were skipped
+    position: tuple[int, ...]  # of the next step in the data
+    data: dict[str, Any]  # the data's fingerprint
+    config: dict[str, Any]
+
+
+def folder_for(run_dir: Path, step: int) -> Path:
+    return run_dir / "checkpoints" / f"step-{step:08d}"
+
+
+def draft_of(folder: Path) -> Path:
+    return folder.with_suffix(".partial")
+
+
+def newest_first(run_dir: Path) -> list[Path]:
+    folders = [path for path in run_dir.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(folders, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def seal(folder: Path, progress: Progress, shards: dict[str, str]) -> None:
+    """Complete the draft of `folder`, whose tensors are on disk with the checksums `shards`, and give it its name."""
+    draft = draft_of(folder)
+    state = {"version": FORMAT_VERSION, **dataclasses.asdict(progress)}
+    (draft / STATE).write_text(json.dumps(state, indent=1) + "\n", encoding="utf-8")
+    # The state is listed last, so a list that is cut short anywhere lacks it.
+    checksums = shards | {name: checksum(draft / name) for name in (METADATA, STATE)}
+    (draft / CHECKSUMS).write_text("".join(f"{value}  {name}\n" for name, value in checksums.items()), encoding="utf-8")
+    for path in (draft / STATE, draft / CHECKSUMS, draft):
+        sync(path)
+    draft.rename(folder)
+    sync(folder.parent)
+
+
+def read_progress(folder: Path) -> Progress:
+    """Read and check state.json alone, which is quick."""
+    try:
+        state = json.loads(_read(folder / STATE))
+        version = state.pop("version")
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise Damaged(folder / STATE, "is not a checkpoint's state") from None
+    if version != FORMAT_VERSION:
+        raise UserError(
+            f"the checkpoint {folder} has format version {version}, and this megapack reads version {FORMAT_VERSION}. "
+            "Upgrade megapack."
+        )
+    _verify_file(folder / STATE, listed_files(folder)[STATE])
+    return Progress(**state | {"position": tuple(state["position"])})
+
+
+def listed_files(folder: Path) -> dict[str, str]:
+    """Each file's name and checksum, with the shards first and in rank order."""
+    lines = [re.fullmatch(r"([0-9a-f]{64})  ([\w.]+)", line) for line in _read(folder / CHECKSUMS).splitlines()]
+    checksums = {line[2]: line[1] for line in lines if line}
+    if not all(lines) or not {STATE, METADATA} <= checksums.keys():
+        raise Damaged(folder / CHECKSUMS, "is cut short or garbled")
+    return checksums
+
+
+def verify(folder: Path, rank: int = 0, ranks: int = 1) -> None:
+    """Check this rank's share of the files. Under an unchanged layout, that is the shard that it is about to load."""
+    for name, expected in list(listed_files(folder).items())[rank::ranks]:
+        _verify_file(folder / name, expected)
+
+
+def set_aside(folder: Path) -> Path:
+    """Keep a damaged checkpoint for inspection, under a name that is neither resumed nor deleted."""
+    names = (folder.with_suffix(f".damaged{f'-{count}' if count > 1 else ''}") for count in itertools.count(1))
+    return folder.rename(next(name for name in names if not name.exists()))
+
+
+def keep_newest(run_dir: Path, count: int) -> None:
+    for folder in newest_first(run_dir)[count:]:
+        folder.rename(draft_of(folder))
+    remove_drafts(run_dir)
+
+
+def remove_drafts(run_dir: Path) -> None:
+    for draft in run_dir.glob("checkpoints/step-*.partial"):
+        if draft.is_symlink():
+            draft.unlink()
+        else:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise Damaged(path, f"cannot be read ({error.strerror})") from None
+
+
+def _verify_file(path: Path, expected: str) -> None:
+    try:
+        found = checksum(path)
+    except OSError as error:
+        raise Damaged(path, f"cannot be read ({error.strerror})") from None
+    if found != expected:
+        raise Damaged(path, "does not match its checksum")

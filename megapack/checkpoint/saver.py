@@ -1,0 +1,73 @@
+"""Write checkpoints in the background.
+
+Training waits only while a rank copies its shard to the host. A thread writes the copy, on a gloo group that nothing
+else uses meanwhile. There is one write at a time, so there is at most one copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megapack.checkpoint import folder as folders
+from megapack.checkpoint.files import writing
+from megapack.checkpoint.folder import Progress
+from megapack.checkpoint.store import rectangles_of
+from megapack.checkpoint.tensors import Rectangle, write_rectangles
+from megapack.together import SharedError, on_first_rank, together
+
+
+class Saver:
+    """Every rank of `group` makes the same calls to `save` and `wait`."""
+
+    def __init__(self, run_dir: Path, keep: int, group: dist.ProcessGroup) -> None:
+        self.run_dir, self.keep, self.group = run_dir, keep, group
+        self._pending: Future[None] | None = None
+
+    def save(self, progress: Progress, pieces: Iterable[Any]) -> None:
+        """Start a checkpoint. The pieces may change as soon as this returns."""
+        self.wait()
+        copies = [
+            rectangle._replace(values=rectangle.values.to("cpu", copy=True, memory_format=torch.contiguous_format))
+            for rectangle in rectangles_of(piece for piece in pieces if piece.primary)
+        ]
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending = thread.submit(self._write, progress, copies)
+        thread.shutdown(wait=False)
+
+    @property
+    def failed(self) -> bool:
+        """Whether this rank knows yet that `wait` will raise."""
+        return self._pending is not None and self._pending.done() and self._pending.exception() is not None
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is whole and on disk. If it could not be written, raise on every rank."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _write(self, progress: Progress, copies: list[Rectangle]) -> None:
+        folder = folders.folder_for(self.run_dir, progress.step)
+
+        def write_shard() -> dict[str, str]:
+            with writing(folder):
+                return write_rectangles(folders.draft_of(folder), copies, self.group)
+
+        def finish() -> None:
+            with writing(folder):
+                folders.seal(folder, progress, {name: value for shard in shards for name, value in shard.items()})
+                folders.keep_newest(self.run_dir, self.keep)
+
+        try:
+            shards = together(write_shard, self.group)
+            on_first_rank(finish, self.group)
+        except SharedError:
+            on_first_rank(lambda: folders.remove_drafts(self.run_dir), self.group)
+            raise
+        finally:
+            copies.clear()  # torch's planner objects form cycles, which would hold the copy until a collection

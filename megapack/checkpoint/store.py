@@ -1,0 +1,116 @@
+"""Find a run's latest whole checkpoint, and read from it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.checkpoint import Metadata, TensorStorageMetadata
+
+from megapack.checkpoint import folder as folders
+from megapack.checkpoint.folder import METADATA, Damaged, Progress
+from megapack.checkpoint.tensors import Rectangle, read_metadata, read_rectangles
+from megapack.errors import UserError
+from megapack.together import SharedError, on_first_rank, together
+
+KINDS = ("master", "exp_avg", "exp_avg_sq")  # a parameter's tensors are saved as `<kind>.<its name>`
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint that has passed its checksums."""
+
+    folder: Path
+    progress: Progress
+    metadata: Metadata
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.progress.config
+
+    def read_weights(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Whole master weights, by their Hugging Face names."""
+        wanted = {}
+        for name in names:
+            saved = self.metadata.state_dict_metadata.get(f"master.{name}")
+            if not isinstance(saved, TensorStorageMetadata):
+                raise Damaged(self.folder / METADATA, f"has no tensor {name}")
+            values = torch.empty(saved.size, dtype=saved.properties.dtype)
+            wanted[name] = Rectangle(f"master.{name}", tuple(saved.size), (0,) * values.ndim, values)
+        read_rectangles(self.folder, self.metadata, list(wanted.values()))
+        return {name: rectangle.values for name, rectangle in wanted.items()}
+
+    def restore(self, pieces: Iterable[Any]) -> None:
+        """Fill one rank's pieces of the optimiser, whatever layout wrote the checkpoint."""
+        read_rectangles(self.folder, self.metadata, rectangles_of(pieces))
+
+
+def rectangles_of(pieces: Iterable[Any]) -> list[Rectangle]:
+    return [
+        Rectangle(f"{kind}.{piece.name}", tuple(piece.shape), tuple(piece.offset), getattr(piece, kind))
+        for piece in pieces
+        for kind in KINDS
+        if piece.master.numel()
+    ]
+
+
+def open_latest(run_dir: str | os.PathLike[str]) -> Saved:
+    """The latest whole checkpoint, for one process with no group. Damaged ones are named on stderr."""
+    candidates = folders.newest_first(Path(run_dir))
+    saved, damaged = _first_whole(candidates, lambda folder: _damage(folder, 0, 1))
+    if saved is None:
+        raise UserError(f"run.dir={run_dir} holds no checkpoint. Name the folder of a run that has saved one.")
+    for damage in damaged.values():
+        print(f"megapack: warning: {damage}. Using step {saved.step}.", file=sys.stderr)
+    return saved
+
+
+def find_latest(run_dir: Path, group: dist.ProcessGroup) -> tuple[Saved | None, dict[Path, str]]:
+    """The latest whole checkpoint, if there is any checkpoint, and what is wrong with each later one.
+
+    The ranks of `group` share the checking, and all reach the same answer.
+    """
+
+    def damage(folder: Path) -> str | None:
+        return next(filter(None, together(lambda: _damage(folder, group.rank(), group.size()), group)), None)
+
+    names = on_first_rank(lambda: [folder.name for folder in folders.newest_first(run_dir)], group)
+    return _first_whole([run_dir / "checkpoints" / name for name in names], damage)
+
+
+def _first_whole(
+    candidates: Sequence[Path], damage: Callable[[Path], str | None]
+) -> tuple[Saved | None, dict[Path, str]]:
+    damaged = {}
+    for folder in candidates:
+        if not (found := damage(folder)):
+            return Saved(folder, folders.read_progress(folder), read_metadata(folder)), damaged
+        damaged[folder] = found
+    if damaged:
+        raise SharedError(
+            "no checkpoint is whole:\n  " + "\n  ".join(damaged.values()) + "\n"
+            "Restore one from a copy, or choose another run.dir to start again."
+        )
+    return None, damaged
+
+
+def _damage(folder: Path, rank: int, ranks: int) -> str | None:
+    try:
+        folders.read_progress(folder)
+        folders.verify(folder, rank, ranks)
+        if rank == 0:
+            read_metadata(folder)
+    except Damaged as error:
+        return str(error)
+    return None

@@ -1,0 +1,182 @@
+import json
+import os
+import pickle
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from megapack.checkpoint import folder as folders
+from megapack.checkpoint.store import KINDS, find_latest, open_latest
+from megapack.checkpoint.tensors import read_metadata
+from megapack.errors import UserError
+from megapack.together import SharedError
+from tests.megapack.checkpoint.pieces import SHAPES, pieces, progress, save_steps, whole
+
+FILES = ["__0_0.distcp", "__1_0.distcp", ".metadata", "state.json", "SHA256SUMS"]
+
+
+@pytest.fixture(scope="module")
+def original(ranks, tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("saved")
+    ranks(2, save_steps, run_dir, [1, 2, 3], 2)
+    return run_dir
+
+
+@pytest.fixture
+def run_dir(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "run")
+
+
+def names(run_dir):
+    return sorted(path.name for path in (run_dir / "checkpoints").iterdir())
+
+
+def renew_checksums(folder):
+    listed = folders.listed_files(folder)
+    (folder / "SHA256SUMS").write_text("".join(f"{folders.checksum(folder / name)}  {name}\n" for name in listed))
+
+
+def test_the_last_checkpoints_are_kept_and_hold_the_values_at_the_time_of_saving(run_dir):
+    assert names(run_dir) == ["step-00000002", "step-00000003"]
+    saved = open_latest(run_dir)
+    assert sorted(path.name for path in saved.folder.iterdir()) == sorted(FILES)
+    assert saved.progress == progress(3)
+    for name, weight in saved.read_weights(SHAPES).items():
+        assert torch.equal(weight, whole(name, 3))
+
+
+def restore_columns(run_dir):
+    saved, damaged = find_latest(run_dir, dist.group.WORLD)
+    state = pieces(0, dist.get_rank(), dist.get_world_size(), dim=1)
+    saved.restore(state)
+    for piece, expected in zip(state, pieces(saved.step, dist.get_rank(), dist.get_world_size(), dim=1), strict=True):
+        assert all(torch.equal(getattr(piece, kind), getattr(expected, kind)) for kind in KINDS)
+    return saved.step, [folder.name for folder in damaged]
+
+
+@pytest.mark.parametrize("world", [1, 2, 4])
+def test_rows_saved_by_two_ranks_load_as_columns_on_any_number(ranks, run_dir, world):
+    assert ranks(world, restore_columns, run_dir) == [(3, [])] * world
+
+
+def test_damage_that_one_rank_finds_sends_all_ranks_back(ranks, run_dir):
+    flip_a_bit(folders.folder_for(run_dir, 3) / "__1_0.distcp")
+    assert ranks(2, restore_columns, run_dir) == [(2, ["step-00000003"])] * 2
+
+
+def test_torchs_own_tools_read_a_checkpoint(run_dir, tmp_path):
+    dcp_to_torch_save(folders.folder_for(run_dir, 3), tmp_path / "all.pt")
+    name = "model.embed_tokens.weight"
+    assert torch.equal(torch.load(tmp_path / "all.pt")[f"exp_avg.{name}"], whole(name, 3) + 0.5)
+
+
+def flip_a_bit(path):
+    contents = bytearray(path.read_bytes())
+    contents[len(contents) // 2] ^= 64
+    path.write_bytes(contents)
+
+
+def cut_short(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def empty(path):
+    path.write_bytes(b"")
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("harm", [flip_a_bit, cut_short, empty, Path.unlink])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run_dir, name, harm, capsys):
+    folder = folders.folder_for(run_dir, 3)
+    harm(folder / name)
+    assert open_latest(run_dir).step == 2
+    assert f"{folder} is damaged: {name}" in capsys.readouterr().err
+
+
+def test_a_changed_data_position_is_damage(run_dir):
+    path = folders.folder_for(run_dir, 3) / "state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"position": [0, 4]}, indent=1) + "\n")
+    assert open_latest(run_dir).step == 2
+
+
+def test_with_no_whole_checkpoint_each_is_named(run_dir):
+    for step in (2, 3):
+        cut_short(folders.folder_for(run_dir, step) / "__0_0.distcp")
+    with pytest.raises(UserError, match=r"(?s)no checkpoint is whole.*step-00000003.*step-00000002"):
+        open_latest(run_dir)
+
+
+def test_an_unfinished_checkpoint_does_not_count(run_dir):
+    for step in (2, 3):
+        folder = folders.folder_for(run_dir, step)
+        folder.rename(folders.draft_of(folder))
+    with pytest.raises(UserError, match="holds no checkpoint"):
+        open_latest(run_dir)
+
+
+def test_a_later_format_is_refused_and_not_taken_for_damage(run_dir):
+    (folders.folder_for(run_dir, 3) / "state.json").write_text('{"version": 2}')
+    with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
+        open_latest(run_dir)
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_code_in_the_metadata_is_not_run(run_dir, tmp_path, capsys):
+    folder = folders.folder_for(run_dir, 3)
+    (folder / ".metadata").write_bytes(pickle.dumps(MakesFolder(tmp_path / "ran")))
+    renew_checksums(folder)
+    assert open_latest(run_dir).step == 2
+    assert "mkdir" in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()
+
+
+def test_code_in_a_shard_is_not_run(run_dir, tmp_path):
+    folder = folders.folder_for(run_dir, 3)
+    metadata = read_metadata(folder)
+    torch.save(MakesFolder(tmp_path / "ran"), folder / "__0_0.distcp")
+    for place in metadata.storage_data.values():
+        place.relative_path, place.offset, place.length = "__0_0.distcp", 0, (folder / "__0_0.distcp").stat().st_size
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    renew_checksums(folder)
+    with pytest.raises(UserError, match="more than tensors"):
+        open_latest(run_dir).read_weights(SHAPES)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_tensor_that_is_absent_or_has_another_shape_is_never_left_unfilled(run_dir):
+    embedding = pieces(0)[0]
+    for wanted in (embedding._replace(name="lm_head.weight"), embedding._replace(shape=(102, 6))):
+        with pytest.raises(UserError, match=f"has no tensor master.{wanted.name}"):
+            open_latest(run_dir).restore([wanted])
+
+
+def save_with_little_room(run_dir, rank, limit):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if dist.get_rank() == rank:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        with pytest.raises(SharedError) as failure:
+            save_steps(run_dir, [4], keep=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    return str(failure.value)
+
+
+@pytest.mark.parametrize(("rank", "limit"), [(0, 0), (1, 0), (1, 1000), (1, 5000)])
+def test_a_write_that_fails_on_one_rank_fails_on_all_and_loses_nothing(ranks, run_dir, rank, limit):
+    for message in ranks(2, save_with_little_room, run_dir, rank, limit):
+        assert f"cannot write {folders.folder_for(run_dir, 4)}: File too large" in message
+    assert names(run_dir) == ["step-00000002", "step-00000003"]
+    assert open_latest(run_dir).step == 3

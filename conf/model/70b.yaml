@@ -1,0 +1,6 @@
+# @package _global_
+# Llama 2 70B.
+model: {layers: 80, hidden: 8192, ffn: 28672, heads: 64, kv_heads: 8, vocab: 32000}
+data: {context: 32768, step_tokens: 4194304}
+optim: {lr: 1.5e-4, warmup_steps: 2000}
+train: {steps: 250000}

@@ -1,0 +1,55 @@
+"""The `megapack` command: compose the config, run one command, and show a user's mistake as one message."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pkgutil import resolve_name
+
+import yaml
+
+from megapack.config.load import load_config, to_dict
+from megapack.errors import UserError
+from schedules.plan import PlanError
+
+# Imported on demand, since most commands need no torch.
+COMMANDS = {
+    "train": ("megapack.train.trainer:train", "Train, alone or under torchrun"),
+    "plan": ("megapack.search.plan_command:plan", "Plan and simulate one step, with no GPU"),
+    "tune": ("megapack.search.tune_command:tune", "Search layouts for cluster.gpus devices"),
+    "prepare": ("megapack.data.prepare:prepare", "Tokenise prepare.input into prepare.out.bin and .idx"),
+    "export": ("megapack.hf.export:export", "Write the latest checkpoint of run.dir as a Hugging Face model"),
+    "profile": ("megapack.profile.command:profile", "Measure the local devices for the simulator"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run `megapack COMMAND [key=value ...]`. A mistake in config or data exits with status 2."""
+    command, *overrides = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        _run(command, overrides)
+    except (UserError, PlanError) as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(10)  # leave it to the node's first rank: when that one exits, torchrun ends this one
+        print(f"megapack: error: {error}", file=sys.stderr, flush=True)
+        sys.exit(2)
+
+
+def _run(command: str, overrides: list[str]) -> None:
+    if command in ("-h", "--help"):
+        print("usage: megapack COMMAND [--config FILE] [key=value ...]\n")
+        print("\n".join(f"  {name:9}{summary}" for name, (_, summary) in COMMANDS.items()))
+        print("\n`megapack COMMAND --help [key=value ...]` prints every key, with the value that it would have.")
+        return
+    if command not in COMMANDS:
+        raise UserError(f"'{command}' is not a command. Choose one of {', '.join(COMMANDS)}.")
+    settings = [override for override in overrides if override not in ("-h", "--help")]
+    config = load_config(settings, command)
+    if settings != overrides:
+        print(f"# {COMMANDS[command][1]}\n{yaml.safe_dump(to_dict(config), sort_keys=False)}", end="")
+    elif command == "train" and config.train.dry_run:
+        resolve_name("megapack.engine.dry_run:dry_run")(config)
+    else:
+        resolve_name(COMMANDS[command][0])(config)

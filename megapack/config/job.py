@@ -1,0 +1,59 @@
+"""From a Config to the planner's Job, refusing layouts that cannot run."""
+
+from __future__ import annotations
+
+from megapack.config.schema import Config
+from megapack.errors import UserError
+from schedules.job import Job, Layout
+
+
+def make_job(
+    config: Config, layout: Layout, element_bytes: int, device_bytes: int | None = None, host_bytes: int | None = None
+) -> Job:
+    """A budget comes from `memory.*_gib`, else from the argument, else from the cluster."""
+    check_layout(config, layout)
+    pack, memory, cluster = config.pack, config.memory, config.cluster
+    return Job(
+        shape=config.model.shape,
+        layout=layout,
+        cluster=cluster,
+        context=config.data.context,
+        element_bytes=element_bytes,
+        schedule=config.schedule,
+        virtual_stages=config.parallel.virtual_stages,
+        pack_tokens=None if pack.tokens == "auto" else pack.tokens,
+        asymmetric=None if pack.asymmetric == "auto" else pack.asymmetric,
+        balance=pack.balance,
+        max_in_flight=pack.max_in_flight,
+        merge=config.parallel.merge,
+        recompute=memory.recompute,
+        offload=memory.offload,
+        offload_ratio=None if memory.offload_ratio == "auto" else memory.offload_ratio,
+        device_bytes=_budget(memory.device_gib, device_bytes, cluster.device_gib),
+        host_bytes=_budget(memory.host_gib, host_bytes, cluster.host_gib),
+    )
+
+
+def check_layout(config: Config, layout: Layout) -> None:
+    shape, virtual = config.model.shape, config.parallel.virtual_stages or 1
+    if reason := shape.refuses_tp(layout.tp):
+        fits = ", ".join(str(tp) for tp in range(1, shape.heads + 1) if not shape.refuses_tp(tp))
+        raise UserError(f"parallel.tp={layout.tp} cannot split this model: {reason}. Use one of {fits}.")
+    if layout.pp * virtual > shape.layers:
+        raise UserError(
+            f"parallel.pp={layout.pp} with parallel.virtual_stages={virtual} makes {layout.pp * virtual} stages, "
+            f"more than model.layers={shape.layers}. Use fewer stages."
+        )
+    if config.schedule == "1f1b" and virtual > 1:
+        raise UserError(
+            f"schedule=1f1b has one stage a rank, not parallel.virtual_stages={virtual}. Use schedule=interleaved."
+        )
+    if config.pack.tokens != "auto" and config.pack.tokens < layout.tp:
+        raise UserError(f"pack.tokens={config.pack.tokens} is too few for parallel.tp={layout.tp} ranks. Raise it.")
+
+
+def _budget(asked_gib: float | None, found_bytes: int | None, cluster_gib: float | None) -> int | None:
+    if asked_gib is None and found_bytes is not None:
+        return found_bytes
+    gib = cluster_gib if asked_gib is None else asked_gib
+    return None if gib is None else int(gib * 2**30)

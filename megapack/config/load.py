@@ -1,0 +1,149 @@
+"""From the command line to a validated Config. Hydra and OmegaConf are used here and nowhere else.
+
+Later layers win: the schema's defaults, the groups in conf/, `--config FILE`, a group's own file, then each key.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megapack.config.schema import Config
+from megapack.config.validate import validate
+from megapack.errors import UserError
+
+FORMAT_VERSION = 1
+GROUPS = ("model", "cluster")
+
+
+def load_config(overrides: Sequence[str], command: str = "train") -> Config:
+    """Compose and validate. `+model=13b` means `model=13b`, and a group's value may be a YAML file."""
+    try:
+        presets, given = _sort_arguments(overrides)
+        if command == "train" and "cluster" not in presets and _trains_on_cpu(given):
+            presets["cluster"] = "cpu"
+        merged = OmegaConf.merge(to_dict(Config()), _compose([f"{k}={v}" for k, v in presets.items()]), given)
+        values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(f"cannot read the overrides {' '.join(overrides)}: {cause}. Write each as key=value.") from None
+    config = validate(values)
+    if config.model.from_pretrained:
+        config = validate(_with_pretrained(values, given))
+    return config
+
+
+def to_dict(config: Config) -> dict[str, Any]:
+    """Plain values only, as JSON or YAML would give them back."""
+    values: Any = OmegaConf.to_container(OmegaConf.create(dataclasses.asdict(config)))
+    return values
+
+
+def save_config(config: Config, path: Path) -> None:
+    """Write a file that `--config` reads."""
+    path.write_text(yaml.safe_dump({"version": FORMAT_VERSION, **to_dict(config)}, sort_keys=False), encoding="utf-8")
+
+
+def _conf_folder() -> Path:
+    """conf/ is installed inside the package, and lies beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+
+
+def _compose(overrides: list[str]) -> DictConfig:
+    with initialize_config_dir(str(_conf_folder()), version_base=None):
+        composed = compose("config", overrides)
+    OmegaConf.set_struct(composed, False)
+    return composed
+
+
+def _sort_arguments(arguments: Sequence[str]) -> tuple[dict[str, str], Any]:
+    """The presets that the user chose, and everything that they set on top, as one tree."""
+    presets: dict[str, str] = {}
+    saved, group_files, keys = [], [], []
+    remaining = iter(arguments)
+    for argument in remaining:
+        key, equals, value = argument.lstrip("+").partition("=")
+        if key == "--config":
+            saved.append(_read_file(value if equals else next(remaining, "")))
+        elif not equals or key.startswith(("-", "~")):
+            raise UserError(f"cannot read '{argument}'. Write key=value (key=null unsets one), or --config FILE.")
+        elif key in GROUPS and value.endswith((".yaml", ".yml")):
+            values = _read_file(value)
+            group_files.append(values if key in values else {key: values})
+        elif key in GROUPS:
+            names = sorted(path.stem for path in (_conf_folder() / key).glob("*.yaml"))
+            if value not in names:
+                raise UserError(f"{key}={value} is not a preset. Choose one of {', '.join(names)}, or a .yaml file.")
+            presets[key] = value
+        else:
+            keys.append(_parse_key(key, value))
+    for values in saved:  # a preset named on the command line replaces the file's section
+        for group in presets:
+            values.pop(group, None)
+    return presets, OmegaConf.merge({}, *saved, *group_files, *keys)
+
+
+def _parse_key(key: str, value: str) -> DictConfig:
+    tree = OmegaConf.create()
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={value}")
+    except HydraException:
+        if value.startswith(("[", "{", "'", '"')):
+            raise
+        parsed: Any = value  # a path with characters that Hydra's grammar would need quoted
+    else:
+        if override.is_sweep_override():
+            raise UserError(f"{key}={value} is a sweep, which megapack does not run. For a list, write [{value}].")
+        parsed = override.value()
+    OmegaConf.update(tree, key, parsed)
+    return tree
+
+
+def _read_file(name: str) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(Path(name).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read the config file '{name}': {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"the config file '{name}' must hold `key: value` pairs.")
+    if (version := values.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UserError(f"'{name}' has config version {version}, and this megapack reads {FORMAT_VERSION}. Upgrade it.")
+    return values
+
+
+def _trains_on_cpu(given: DictConfig) -> bool:
+    if OmegaConf.select(given, "train.dry_run"):
+        return False
+    device = OmegaConf.select(given, "train.device", default="auto")
+    if device != "auto":
+        return bool(device == "cpu")
+    import torch
+
+    return not torch.cuda.is_available()
+
+
+def _with_pretrained(values: dict[str, Any], given: DictConfig) -> dict[str, Any]:
+    """Take the architecture, and by default the tokenizer, from `model.from_pretrained`."""
+    from megapack.hf.load import read_architecture
+
+    name = str(values["model"]["from_pretrained"])
+    architecture = read_architecture(name)
+    for key, value in architecture.items():
+        if OmegaConf.select(given, f"model.{key}") is None:
+            values["model"][key] = value
+        elif key in ("layers", "hidden", "ffn", "heads", "kv_heads", "vocab", "tied") and given.model[key] != value:
+            raise UserError(
+                f"model.{key}={given.model[key]}, but model.from_pretrained={name} has {value}. Leave model.{key} unset."
+            )
+    values["data"]["tokenizer"] = values["data"]["tokenizer"] or name
+    return values

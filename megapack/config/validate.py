@@ -1,0 +1,74 @@
+"""From plain values to a Config, or to one message that names each bad key."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from megapack.config.schema import Config
+from megapack.errors import UserError
+
+
+def validate(values: dict[str, Any]) -> Config:
+    # Rules given to an adapter reach nested dataclasses only when its own type is not one, hence the list.
+    rules = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    try:
+        (config,) = TypeAdapter(list[Config], config=rules).validate_python([values])
+    except ValidationError as error:
+        raise UserError("\n".join(_explain(error))) from None
+    _check_together(config)
+    return config
+
+
+def keys(section: Any = Config, prefix: str = "") -> Iterator[str]:
+    """Every dotted key, sections included."""
+    for name, hint in typing.get_type_hints(section).items():
+        yield prefix + name
+        for option in (hint, *typing.get_args(hint)):
+            if dataclasses.is_dataclass(option):
+                yield from keys(option, f"{prefix}{name}.")
+
+
+def _explain(error: ValidationError) -> Iterator[str]:
+    known = list(keys())
+    wanted: dict[str, list[str]] = {}
+    for problem in error.errors():
+        path, value = [str(part) for part in problem["loc"][1:]], problem["input"]
+        if problem["type"] == "unexpected_keyword_argument":
+            while isinstance(value, dict) and value:
+                name, value = next(iter(value.items()))
+                path.append(name)
+            key = ".".join(path)
+            close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
+            yield f"{key} is not a config key. " + (f"Did you mean {close[0]}?" if close else "--help lists them.")
+        else:
+            while len(path) > 1 and ".".join(path) not in known:  # drop the names of a union's members
+                path.pop()
+            message = problem["msg"].removeprefix("Input should be ").removeprefix("Value error, ")
+            verb = "it should be " if problem["msg"].startswith("Input should be ") else ""
+            reasons = wanted.setdefault(f"{'.'.join(path)}={value}", [])
+            reasons.append(message if reasons else verb + message)
+    for setting, reasons in wanted.items():
+        yield f"{setting} is not valid: {', or '.join(reasons)}."
+
+
+def _check_together(config: Config) -> None:
+    shape, scaling = config.model.shape, config.model.rope_scaling
+    if shape.hidden % (2 * shape.heads):
+        raise UserError(
+            f"model.hidden={shape.hidden} does not give model.heads={shape.heads} heads of a whole, even size. "
+            f"Make it a multiple of {2 * shape.heads}."
+        )
+    if shape.heads % shape.kv_heads:
+        raise UserError(f"model.kv_heads={shape.kv_heads} must divide model.heads={shape.heads}.")
+    if scaling and scaling.high_freq_factor <= scaling.low_freq_factor:
+        raise UserError("model.rope_scaling.high_freq_factor must be larger than its low_freq_factor.")
+    if config.optim.min_lr is not None and config.optim.min_lr > config.optim.lr:
+        raise UserError(f"optim.min_lr={config.optim.min_lr} is above optim.lr={config.optim.lr}. Lower it.")
+    if config.memory.offload == "none" and config.memory.offload_ratio not in ("auto", 0):
+        raise UserError("memory.offload_ratio has no effect with memory.offload=none. Set it to lifetime or uniform.")

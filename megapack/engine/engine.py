@@ -1,0 +1,114 @@
+"""One rank's model and optimiser, and what a step does with them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megapack.config.schema import Config
+from megapack.data.document import Document
+from megapack.engine.clock import Clock
+from megapack.engine.executor import Executor
+from megapack.engine.optimizer import Optimizer, find_fused_adam
+from megapack.model.kernels import Kernels, pick_kernels
+from megapack.model.llama import Llama
+from megapack.model.parameters import initial_values
+from parallel.mesh import Mesh
+from parallel.offload import HostPool, StreamCopier, ThreadCopier
+from schedules.job import Job
+from schedules.plan import Plan
+from schedules.simulator import Span
+
+Read = Callable[[str, tuple[int, ...], tuple[int, ...]], Tensor]  # (name, offset, size): a global tensor's rectangle
+
+
+class StepResult(NamedTuple):
+    loss: float
+    grad_norm: float  # before clipping
+    skipped: bool  # the loss or a gradient was not finite, and no rank changed its weights
+    peak_activation_bytes: list[int]  # by global rank
+    offloaded_bytes: list[int]
+    spans: list[Span]  # this rank's, when traced
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """bf16 is the default only on a GPU that has it: emulated, it is many times slower than fp32."""
+    if name == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        name = "bfloat16" if native else "float32"
+    return getattr(torch, name)
+
+
+class Engine:
+    """All ranks call each method together."""
+
+    def __init__(
+        self, config: Config, job: Job, mesh: Mesh, kernels: Kernels | None = None, pool: HostPool | None = None
+    ) -> None:
+        if job.stages is None:
+            raise ValueError("the job's run-wide settings have not been chosen")
+        self._config, self._mesh, device = config, mesh, mesh.device
+        cuda, dtype = device.type == "cuda", pick_dtype(config.train.dtype, device)
+        if config.train.deterministic and cuda:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        fused_adam = find_fused_adam(config.optim.impl, device, dtype)
+        fuse = cuda if config.train.fuse == "auto" else bool(config.train.fuse)
+        kernels = kernels or pick_kernels(device, dtype, job.shape.head_dim, fuse)
+        self.model = Llama(config.model, job.stages, mesh, dtype, kernels)
+        buckets = [bucket for buckets in self.model.buckets.values() for bucket in buckets]
+        self.optimizer = Optimizer(buckets, config.optim, mesh, fused_adam)
+        self.pool = pool or HostPool(StreamCopier(device) if cuda else ThreadCopier())
+        self._executor: Executor | None = None
+
+    @property
+    def current_action(self) -> str:
+        executor = self._executor
+        return str(executor.action) if executor and executor.action else "the optimiser step"
+
+    def fill(self, read: Read) -> None:
+        """Set the weights. Each rank reads only the shard that it updates."""
+        for piece in self.optimizer.pieces():
+            piece.master.copy_(read(piece.name, piece.offset, tuple(piece.master.shape)))
+        self.optimizer.publish()
+
+    def initialise(self) -> None:
+        self.fill(partial(initial_values, self._config.model, self._config.train.seed))
+
+    def train_step(
+        self, plan: Plan, documents: Sequence[Document], targets: int, lr: float, trace: bool = False
+    ) -> StepResult:
+        """`targets` is the step's count over all replicas. The host waits for the device once, to read the totals."""
+        clock, world = Clock(self._mesh.device, trace), self._mesh.world
+        self.optimizer.zero_grad()
+        executor = self.execute(plan, documents, 1 / max(1, targets), clock)
+        totals = executor.loss.new_zeros(4, world.size)
+        totals[0, world.rank] = executor.loss
+        totals[1, world.rank] = self.optimizer.finish_gradients()
+        totals[2, world.rank].fill_(executor.peak_activation_bytes)
+        totals[3, world.rank].fill_(executor.activations.offloaded_bytes)
+        losses, squares, peaks, offloaded = world.all_reduce(totals).wait().tolist()
+        loss, grad_norm = sum(losses) / max(1, targets), math.sqrt(sum(squares))
+        skipped = not (math.isfinite(loss) and math.isfinite(grad_norm))
+        if not skipped:
+            self.optimizer.step(lr, grad_norm)
+        return StepResult(loss, grad_norm, skipped, list(map(int, peaks)), list(map(int, offloaded)), clock.spans())
+
+    def evaluate(self, plan: Plan, documents: Sequence[Document]) -> float:
+        """The summed loss of a forward-only plan."""
+        return float(self._mesh.world.all_reduce(self.execute(plan, documents, None).loss).wait())
+
+    def execute(
+        self, plan: Plan, documents: Sequence[Document], scale: float | None, clock: Clock | None = None
+    ) -> Executor:
+        """Run this rank's actions."""
+        self._executor = executor = Executor(self.model, self._mesh, self.pool, plan, documents, scale)
+        executor.run(clock)
+        self._executor = None
+        return executor

@@ -1,0 +1,157 @@
+"""Runs one rank's actions of a plan. Every schedule, and a single process too, goes through this loop."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from megapack.data.document import NO_TARGET, Document
+from megapack.engine.activations import Activations
+from megapack.engine.clock import Clock
+from megapack.model.attention import PackAttention
+from megapack.model.layer import KEPT
+from megapack.model.llama import Llama
+from megapack.model.rows import Batch, Rows, upload
+from parallel.group import Pending
+from parallel.linear import Delayed, Linears
+from parallel.mesh import Mesh
+from parallel.meter import Meter
+from parallel.offload import HostPool
+from schedules.fragments import cut_documents
+from schedules.plan import Action, Op, Plan
+
+OPEN_SENDS = 4  # older ones are waited for, which frees their tensors
+HEAD = -1  # the layer that the loss's gradient is stored under
+
+
+class Executor:
+    """Lives for one step. Gradients are of `scale` times the summed loss; with no `scale` there are none."""
+
+    def __init__(
+        self, model: Llama, mesh: Mesh, pool: HostPool, plan: Plan, documents: Sequence[Document], scale: float | None
+    ) -> None:
+        self._model, self._mesh, self._documents, self._scale = model, mesh, documents, scale
+        self._replica = plan.replicas[mesh.replica]
+        self._meter, cut = Meter(), cut_documents(self._replica)
+        self.activations = Activations(self._replica, plan.align, cut, pool, self._meter)
+        self._attention = {
+            layer.index: PackAttention(model.kernels.attention, mesh.cp, plan.lengths, cut, self._meter.watch)
+            for layers in model.layers.values()
+            for layer in layers
+        }
+        # Keys are (forward?, stage, pack): the stage that will consume an input, or that produced an output.
+        self._inputs: dict[tuple[bool, int, int], Pending] = {}
+        self._outputs: dict[tuple[bool, int, int], Tensor] = {}
+        self._sends: deque[Pending] = deque()
+        self._delayed: dict[tuple[int, int], list[Delayed]] = {}
+        self._clock = Clock(mesh.device, enabled=False)
+        self.action: Action | None = None
+        self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)  # this rank's part of the sum
+        self.peak_activation_bytes = 0
+
+    def run(self, clock: Clock | None = None) -> None:
+        self._clock = clock or self._clock
+        handlers: dict[Op, Callable[[Action], None]] = {
+            Op.FORWARD: self._forward,
+            Op.BACKWARD: self._backward,
+            Op.INPUT_GRAD: self._backward,
+            Op.WEIGHT_GRAD: self._weight_grad,
+            Op.SEND_FORWARD: self._send,
+            Op.SEND_BACKWARD: self._send,
+            Op.RECV_FORWARD: self._recv,
+            Op.RECV_BACKWARD: self._recv,
+            Op.OFFLOAD: self.activations.offload,
+            Op.RELEASE: self.activations.release,
+            Op.RELOAD: self.activations.reload,
+            Op.REDUCE: self._reduce,
+        }
+        for self.action in self._replica.actions[self._mesh.pp.rank]:
+            handlers[self.action.op](self.action)
+            self.peak_activation_bytes = max(self.peak_activation_bytes, self._meter.held)
+        while self._sends:
+            self._sends.popleft().wait()
+
+    def _forward(self, action: Action) -> None:
+        model, stage, pack = self._model, action.stage, action.pack
+        rows = self.activations.forward_rows[pack]
+        batch = Batch(rows, model.frequencies, model.dtype)
+        x = self._inputs.pop((True, stage, pack)).wait() if stage else model.embedding.embed(self._tokens(rows))
+        with self._clock.span(action):
+            for layer in model.layers[stage]:
+                attention = self._attention[layer.index]
+                x, saved = layer.forward(x, batch, attention, self._replica.recompute[layer.index])
+                self.activations.put(stage, pack, layer.index, saved)
+                del saved
+                if self._scale is None:
+                    attention.forget_finished(rows)
+            if stage < model.last_stage:
+                self._pass_on(True, stage, pack, x)
+                return
+            loss, dx = model.head.loss(x, self._targets(rows), self._scale)
+            self.loss += loss
+            if dx is not None:
+                self.activations.put(stage, pack, HEAD, {"dy": dx})
+
+    def _backward(self, action: Action) -> None:
+        model, stage, pack = self._model, action.stage, action.pack
+        rows = self.activations.backward_rows[pack]
+        batch = Batch(rows, model.frequencies, model.dtype)
+        delayed = self._delayed.setdefault((stage, pack), []) if action.op == Op.INPUT_GRAD else None
+        self.activations.arrive(stage, pack)
+        if stage == model.last_stage:
+            dy = self.activations.take(stage, pack, HEAD, ["dy"])["dy"]
+        else:
+            dy = self._inputs.pop((False, stage, pack)).wait()
+        with self._clock.span(action):
+            for layer in reversed(model.layers[stage]):
+                saved = self.activations.take(stage, pack, layer.index, KEPT[self._replica.recompute[layer.index]])
+                dy = layer.backward(dy, saved, batch, self._attention[layer.index], delayed)
+            if stage:
+                self._pass_on(False, stage, pack, dy)
+            else:
+                model.embedding.embed_backward(dy, self._tokens(rows))
+        for product in delayed or ():
+            self._meter.watch(product.dy)
+            self._meter.watch(product.x)
+
+    def _weight_grad(self, action: Action) -> None:
+        kernels = self._model.kernels
+        with self._clock.span(action):
+            linears = Linears(self._mesh.tp, kernels.matmul, kernels.add_product)
+            linears.finish(self._delayed.pop((action.stage, action.pack)))
+
+    def _pass_on(self, forward: bool, stage: int, pack: int, tensor: Tensor) -> None:
+        if self._mesh.pp.size == 1:
+            self._inputs[forward, stage + (1 if forward else -1), pack] = Pending(tensor)
+        else:
+            self._outputs[forward, stage, pack] = tensor
+
+    def _send(self, action: Action) -> None:
+        pp, forward = self._mesh.pp, action.op == Op.SEND_FORWARD
+        tensor = self._outputs.pop((forward, action.stage, action.pack))
+        self._sends.append(pp.send(tensor, (pp.rank + (1 if forward else -1)) % pp.size))
+        if len(self._sends) > OPEN_SENDS:
+            self._sends.popleft().wait()
+
+    def _recv(self, action: Action) -> None:
+        pp, forward = self._mesh.pp, action.op == Op.RECV_FORWARD
+        rows = (self.activations.forward_rows if forward else self.activations.backward_rows)[action.pack]
+        shard = torch.empty(
+            rows.count // rows.align, self._model.hidden, dtype=self._model.dtype, device=self._mesh.device
+        )
+        self._inputs[forward, action.stage, action.pack] = pp.recv(shard, (pp.rank - (1 if forward else -1)) % pp.size)
+
+    def _reduce(self, action: Action) -> None:
+        for bucket in reversed(self._model.buckets[action.stage]):
+            bucket.start_reduce()
+
+    def _tokens(self, rows: Rows) -> Tensor:
+        parts = [self._documents[document].tokens[start:stop] for document, start, stop in rows.slices]
+        return upload(rows.lay_out(parts, padding=0), self._mesh.device)
+
+    def _targets(self, rows: Rows) -> Tensor:
+        parts = [self._documents[document].targets[start:stop] for document, start, stop in rows.slices]
+        return upload(rows.lay_out(parts, padding=NO_TARGET), self._mesh.device)

@@ -1,0 +1,138 @@
+"""Causal attention kernels, behind one call: q [T, n, d] against k and v [L, k, d], giving out and lse [T, n].
+
+`Spans` divides the rows into documents. Where a document has more keys than queries, the queries are its last tokens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from megapack.model.ops import precise
+
+aten = torch.ops.aten
+
+
+class Spans(NamedTuple):
+    queries: Sequence[int]  # boundaries, from 0
+    keys: Sequence[int]
+    device_queries: Tensor  # the same, as int32 on the device
+    device_keys: Tensor
+    most_queries: int
+    most_keys: int
+
+
+class Attention(Protocol):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+class CudaFlash:
+    """One variable-length call. Its causal mask is aligned bottom-right, as a slice with a prefix needs."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = aten._flash_attention_forward(q, k, v, *spans[2:], 0.0, True, False, scale=q.size(-1) ** -0.5)
+        return out, lse.T.contiguous()
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        rng, unused = q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)  # read only by dropout
+        dq, dk, dv = aten._flash_attention_backward(
+            dout, q, k, v, out, lse.T.contiguous(), *spans[2:], 0.0, True, rng, unused, scale=q.size(-1) ** -0.5
+        )
+        return dq, dk, dv
+
+
+class CpuFlash:
+    """This kernel aligns its mask top-left, so a slice is a causal square and an unmasked prefix, merged by lse."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
+        out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=precise(q.dtype))
+        for rows, keys, causal in self.blocks(spans):
+            part, part_lse = map(_by_row, self.block_forward(*map(_by_head, (q[rows], k[keys], v[keys])), causal))
+            if causal:
+                out[rows], lse[rows] = part, part_lse
+            else:
+                share = torch.sigmoid(part_lse - lse[rows])[..., None]
+                out[rows] = torch.lerp(out[rows].to(share.dtype), part.to(share.dtype), share)
+                lse[rows] = torch.logaddexp(lse[rows], part_lse)
+        return out, lse
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+        for rows, keys, causal in self.blocks(spans):
+            inputs = dout[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
+            parts = self.block_backward(*map(_by_head, inputs), causal=causal)
+            for total, part in zip((dq[rows], dk[keys], dv[keys]), parts, strict=True):
+                total += _by_row(part)
+        return dq, dk, dv
+
+    def blocks(self, spans: Spans) -> Iterator[tuple[slice, slice, bool]]:
+        """(queries, keys, causal), with each causal square before the other blocks of its queries."""
+        for (start, stop), (first, last) in zip(pairwise(spans.queries), pairwise(spans.keys), strict=True):
+            diagonal = last - (stop - start)
+            yield slice(start, stop), slice(diagonal, last), True
+            if first < diagonal:
+                yield slice(start, stop), slice(first, diagonal), False
+
+    def block_forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Sequence[Tensor]:
+        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
+
+    def block_backward(self, *inputs: Tensor, causal: bool) -> Sequence[Tensor]:
+        return aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, 0.0, causal)
+
+
+class Blockwise(CpuFlash):
+    """Slow, plain attention in small blocks, for the types and head sizes that CUDA's flash kernel refuses."""
+
+    def __init__(self, block: int = 1024) -> None:
+        self.block = block
+
+    def blocks(self, spans: Spans) -> Iterator[tuple[slice, slice, bool]]:
+        for (start, stop), (first, last) in zip(pairwise(spans.queries), pairwise(spans.keys), strict=True):
+            for low in range(start, stop, self.block):
+                rows, diagonal = slice(low, min(stop, low + self.block)), last - (stop - low)
+                yield rows, slice(diagonal, diagonal + rows.stop - low), True
+                for key in range(first, diagonal, self.block):
+                    yield rows, slice(key, min(diagonal, key + self.block)), False
+
+    def block_forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Sequence[Tensor]:
+        q, k, v = _widen(q, k, v)
+        scores = _scores(q, k, causal)
+        return scores.softmax(-1) @ v, scores.logsumexp(-1)
+
+    def block_backward(self, *inputs: Tensor, causal: bool) -> Sequence[Tensor]:
+        kv_heads = inputs[2].size(1)
+        dout, q, k, v, out, lse = _widen(*inputs)
+        chances = (_scores(q, k, causal) - lse[..., None]).exp()
+        dscores = chances * (dout @ v.mT - (dout * out).sum(-1, keepdim=True)) * q.size(-1) ** -0.5
+        dk, dv = (x.unflatten(1, (kv_heads, -1)).sum(2) for x in (dscores.mT @ q, chances.mT @ dout))
+        return dscores @ k, dk, dv
+
+
+def _by_head(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)[None]
+
+
+def _by_row(x: Tensor) -> Tensor:
+    return x[0].transpose(0, 1)
+
+
+def _widen(*tensors: Tensor) -> list[Tensor]:
+    """In at least fp32, and with as many heads as the first."""
+    return [x.to(precise(x.dtype)).repeat_interleave(tensors[0].size(1) // x.size(1), 1) for x in tensors]
+
+
+def _scores(q: Tensor, k: Tensor, causal: bool) -> Tensor:
+    scores = q @ k.mT * q.size(-1) ** -0.5
+    return scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1) if causal else scores

@@ -1,0 +1,113 @@
+"""A transformer layer, with its backward written out. ops.py has the legend for dimensions.
+
+Forward returns what backward needs as plain tensors, each [..., U, width] with storage of its own. So they can be
+regrouped by token, offloaded, or left out and recomputed.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from megapack.config.schema import ModelConfig
+from megapack.model.attention import Keys, PackAttention
+from megapack.model.kernels import Kernels
+from megapack.model.parameters import layer_parameters
+from megapack.model.rows import Batch
+from parallel.linear import Delayed, Linears, Weight
+from parallel.mesh import Mesh
+from parallel.zero import Bucket
+
+Saved = dict[str, Tensor]
+
+KEPT = {
+    "none": ("x", "normed", "q", "kv", "out", "lse", "mid", "mid_normed", "gate_up", "product"),
+    "balanced": ("x", "q", "kv", "out", "lse", "mid", "gate_up"),
+    "full": ("x",),
+}
+
+
+class Layer:
+    def __init__(self, model: ModelConfig, index: int, mesh: Mesh, dtype: torch.dtype, kernels: Kernels) -> None:
+        self.index, self._eps, self._kernels = index, model.norm_eps, kernels
+        self._tp, self._head_dim = mesh.tp.size, model.shape.head_dim
+        self._heads, self._kv_heads = model.heads // self._tp, max(1, model.shape.kv_heads // self._tp)
+        self._linears = Linears(mesh.tp, kernels.matmul, kernels.add_product)
+        parameters = layer_parameters(model.shape, index, mesh)
+        q, _, v, o, gate, up, down, attention_norm, mlp_norm = parameters
+        self.bucket = bucket = Bucket(parameters, dtype, mesh.device, mesh.dp)
+        self._qkv, self._o = bucket.weight(q, v), bucket.weight(o)
+        self._gate_up, self._down = bucket.weight(gate, up), bucket.weight(down)
+        self._attention_norm, self._mlp_norm = bucket.weight(attention_norm), bucket.weight(mlp_norm)
+
+    def forward(self, x: Tensor, batch: Batch, attention: PackAttention, recompute: str) -> tuple[Tensor, Saved]:
+        """From the shard x [U, h] to the next layer's."""
+        self.bucket.wait()
+        saved, _ = self._activations(x, batch, attention, first_time=True)
+        y = self._linears.row(saved["product"].flatten(0, 1), self._down).add_(saved["mid"])
+        kept = {name: saved[name] for name in KEPT[recompute]}
+        if "kv" in kept and batch.rows.uncut < batch.rows.count:
+            kept["kv"] = kept["kv"][: batch.rows.uncut // self._tp].clone()
+        return y, kept
+
+    def backward(
+        self, dy: Tensor, saved: Saved, batch: Batch, attention: PackAttention, delayed: list[Delayed] | None
+    ) -> Tensor:
+        """The gradient of x. It empties `saved` as it goes, so that memory is freed early."""
+        kernels, linears = self._kernels, self._linears
+        if "q" in saved:
+            keys = attention.keys(self._by_token(saved.pop("kv"), 2 * self._kv_heads), batch.rows, first_time=False)
+        else:
+            saved, keys = self._activations(saved.pop("x"), batch, attention, first_time=False)
+
+        gate_up, mid = saved.pop("gate_up").flatten(0, 1), saved.pop("mid")
+        product = saved.pop("product").flatten(0, 1) if "product" in saved else kernels.swiglu(gate_up)
+        dgate_up = kernels.swiglu_backward(linears.row_backward(dy, product, self._down, delayed), gate_up)
+        del product, gate_up
+        normed = saved.pop("mid_normed") if "mid_normed" in saved else self._norm(mid, self._mlp_norm)
+        dnormed = linears.column_backward(dgate_up, normed, self._gate_up, delayed)
+        dmid = self._norm_backward(dnormed, mid, dy, self._mlp_norm)
+        del dgate_up, mid
+
+        x, lse = saved.pop("x"), saved.pop("lse").view(-1, self._heads)
+        q, out = (self._by_token(saved.pop(name), self._heads) for name in ("q", "out"))
+        dout = linears.row_backward(dmid, linears.to_rank_order(out.flatten(1)), self._o, delayed)
+        dq, dk, dv = attention.backward(linears.to_token_order(dout).view_as(out), q, keys, out, lse, batch)
+        dqkv = linears.to_rank_order(kernels.rope_backward(dq, dk, dv, batch.cos, batch.sin).flatten(1))
+        normed = saved.pop("normed") if "normed" in saved else self._norm(x, self._attention_norm)
+        dnormed = linears.column_backward(dqkv, normed, self._qkv, delayed)
+        return self._norm_backward(dnormed, x, dmid, self._attention_norm)
+
+    def _activations(self, x: Tensor, batch: Batch, attention: PackAttention, first_time: bool) -> tuple[Saved, Keys]:
+        """Forward, up to the last matmul."""
+        kernels, linears = self._kernels, self._linears
+        normed = self._norm(x, self._attention_norm)
+        qkv = linears.to_token_order(linears.column(normed, self._qkv)).unflatten(1, (-1, self._head_dim))
+        q, kv = kernels.rope(qkv, batch.cos, batch.sin, self._heads)
+        del qkv
+        keys = attention.keys(kv, batch.rows, first_time=first_time)
+        out, lse = attention.forward(q, keys, batch)
+        mid = linears.row(linears.to_rank_order(out.flatten(1)), self._o).add_(x)
+        mid_normed = self._norm(mid, self._mlp_norm)
+        gate_up = linears.column(mid_normed, self._gate_up)
+        product = kernels.swiglu(gate_up)
+
+        shards = {"x": x, "normed": normed, "mid": mid, "mid_normed": mid_normed}
+        in_token_order = {"q": q, "kv": kv, "out": out, "lse": lse}
+        in_rank_order = {"gate_up": gate_up, "product": product}
+        return {
+            **shards,
+            **{name: tensor.view(len(x), -1) for name, tensor in in_token_order.items()},
+            **{name: tensor.view(self._tp, len(x), -1) for name, tensor in in_rank_order.items()},
+        }, keys
+
+    def _by_token(self, saved: Tensor, heads: int) -> Tensor:
+        return saved.view(len(saved) * self._tp, heads, self._head_dim)
+
+    def _norm(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._kernels.norm(x, weight.value, self._eps)
+
+    def _norm_backward(self, dy: Tensor, x: Tensor, skip: Tensor, weight: Weight) -> Tensor:
+        dx, dweight = self._kernels.norm_backward(dy, x, skip, weight.value, self._eps)
+        weight.grad.add_(dweight)
+        return dx

@@ -1,0 +1,45 @@
+"""One rank's part of the model: the layers of its stages, and the ends if it has the first or the last stage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+
+from megapack.config.schema import ModelConfig
+from megapack.model import ops
+from megapack.model.kernels import Kernels
+from megapack.model.layer import Layer
+from megapack.model.parameters import EMBEDDING, HEAD
+from megapack.model.vocabulary import Head, Table
+from parallel.mesh import Mesh
+from parallel.zero import Bucket
+
+
+class Llama:
+    def __init__(
+        self, model: ModelConfig, stages: Sequence[int], mesh: Mesh, dtype: torch.dtype, kernels: Kernels
+    ) -> None:
+        self.hidden, self.dtype, self.kernels = model.hidden, dtype, kernels
+        self.frequencies = ops.frequencies(model).to(mesh.device)
+        self.last_stage, bounds = len(stages) - 1, [0, *accumulate(stages)]
+        self.layers = {
+            stage: [Layer(model, index, mesh, dtype, kernels) for index in range(bounds[stage], bounds[stage + 1])]
+            for stage in range(mesh.pp.rank, len(stages), mesh.pp.size)
+        }
+        # In the order of their use, and each with the stage whose backward is the last to add to it.
+        self.buckets: dict[int, list[Bucket]] = {
+            stage: [layer.bucket for layer in layers] for stage, layers in self.layers.items()
+        }
+        if 0 in self.layers:
+            self.embedding = Table(model, EMBEDDING, mesh, dtype)
+            self.buckets[0].insert(0, self.embedding.bucket)
+        if self.last_stage in self.layers:
+            if model.tied and 0 in self.layers:
+                table = self.embedding
+            else:
+                table = Table(model, EMBEDDING if model.tied else HEAD, mesh, dtype)
+                self.buckets[self.last_stage].append(table.bucket)
+            self.head = Head(model, table, mesh, dtype, kernels)
+            self.buckets[self.last_stage].append(self.head.bucket)

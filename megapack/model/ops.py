@@ -1,0 +1,108 @@
+"""A layer's operations other than matmuls and attention, each as a forward and a backward.
+
+They are pure functions of whole rows, so that `torch.compile` makes each one kernel, and they compute in at least fp32.
+Dimensions, here and in the rest of the model:
+
+    T  rows of a pack          U  T / tp, the rows of a shard      h  hidden size
+    n  this rank's heads       k  its KV heads                     d  head size
+    H  its FFN width           V  its part of the vocabulary       L  a document's rows
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megapack.config.schema import ModelConfig
+
+
+def precise(dtype: torch.dtype) -> torch.dtype:
+    """The type that sums are kept in."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _up(x: Tensor) -> Tensor:
+    return x.to(precise(x.dtype))
+
+
+def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMSNorm of [U, h]."""
+    wide = _up(x)
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).mul_(weight).to(x.dtype)
+
+
+def norm_backward(dy: Tensor, x: Tensor, skip: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The gradient of x, with that of the residual connection around it added, and the gradient of the weight."""
+    wide = _up(x)
+    scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    unit = wide * scale
+    product = dy * unit
+    dx = (_up(dy) * weight).addcmul_(unit, (product * weight).mean(-1, keepdim=True), value=-1).mul_(scale)
+    return (dx if skip is None else dx.add_(skip)).to(x.dtype), product.sum(0)
+
+
+def frequencies(model: ModelConfig) -> Tensor:
+    """RoPE's radians a token, [d / 2] in float64."""
+    size = model.shape.head_dim
+    radians = model.rope_theta ** -(torch.arange(0, size, 2, dtype=torch.float64) / size)
+    if scaling := model.rope_scaling:  # slow rotations are stretched, fast ones kept, and those between blended
+        turns = scaling.original_context * radians / (2 * math.pi)
+        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+        radians = radians * (kept + (1 - kept) / scaling.factor)
+    return radians
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = _up(x).chunk(2, -1)
+    halves = (first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)
+    return torch.cat(halves, -1).to(x.dtype)
+
+
+def rope(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """From [T, n + 2k, d] and angles [T, 1, d / 2] to q [T, n, d] and kv [T, 2k, d], each with storage of its own."""
+    k, v = qkv[:, heads:].chunk(2, 1)
+    return _rotate(qkv[:, :heads], cos, sin), torch.cat((_rotate(k, cos, sin), v), 1)
+
+
+def rope_backward(dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    back = -sin
+    return torch.cat((_rotate(dq, cos, back), _rotate(dk, cos, back), dv), 1)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """From [T, 2H] to [T, H]."""
+    gate, up = _up(gate_up).chunk(2, -1)
+    return F.silu(gate).mul_(up).to(gate_up.dtype)
+
+
+def swiglu_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
+    gate, up = _up(gate_up).chunk(2, -1)
+    return torch.cat((torch.ops.aten.silu_backward(dy * up, gate), F.silu(gate).mul_(dy)), -1).to(gate_up.dtype)
+
+
+def _real(logits: Tensor, vocab: int) -> Tensor:
+    """Without the vocabulary's padding, which must stay out of the softmax."""
+    if vocab == logits.size(1):
+        return _up(logits)
+    return _up(logits).masked_fill(torch.arange(logits.size(1), device=logits.device) >= vocab, -math.inf)
+
+
+def log_sum_exp(logits: Tensor, vocab: int) -> Tensor:
+    """Over the first `vocab` columns of [T, V]."""
+    return _real(logits, vocab).logsumexp(-1)
+
+
+def cross_entropy(logits: Tensor, lse: Tensor, columns: Tensor, scale: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+    """Each row's loss if its target is one of this rank's columns, and the logits' gradient times the row's `scale`.
+
+    `lse` is over the whole vocabulary. A target on another rank has a column outside [0, vocab).
+    """
+    mine = (columns >= 0) & (columns < vocab)
+    picked = logits.gather(1, (columns * mine)[:, None])[:, 0]
+    is_target = torch.arange(logits.size(1), device=logits.device) == columns[:, None]
+    chances = (_real(logits, vocab) - lse[:, None]).exp_()
+    dlogits = chances.sub_(is_target.to(chances.dtype)).mul_(scale[:, None])
+    return torch.where(mine, lse - picked, 0), dlogits.to(logits.dtype)

@@ -1,0 +1,77 @@
+"""The model's two ends, both split by vocabulary over the tensor ranks: the embedding, and the head with its loss."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from megapack.config.schema import ModelConfig
+from megapack.data.document import NO_TARGET
+from megapack.model.kernels import Kernels
+from megapack.model.parameters import FINAL_NORM, norm_parameter, vocabulary_parameter
+from parallel.mesh import Mesh
+from parallel.zero import Bucket
+
+CHUNK_LOGITS = 2**27  # the most that exist at once on a rank
+
+
+class Table:
+    """This rank's rows of a [vocabulary, h] matrix. Tokens are [T], in the order of a gathered tensor."""
+
+    def __init__(self, model: ModelConfig, name: str, mesh: Mesh, dtype: torch.dtype) -> None:
+        parameter = vocabulary_parameter(name, model.shape, mesh)
+        self.bucket = Bucket([parameter], dtype, mesh.device, mesh.dp)
+        self.weight, self.first, self._tp = self.bucket.weight(parameter), parameter.offset[0], mesh.tp
+        self.real = max(0, min(parameter.size[0], model.vocab - self.first))  # the rest is padding
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        self.bucket.wait()
+        rows, elsewhere = self._locate(tokens)
+        return self._tp.reduce_scatter(self.weight.value.index_select(0, rows).masked_fill_(elsewhere, 0)).wait()
+
+    def embed_backward(self, dy: Tensor, tokens: Tensor) -> None:
+        rows, elsewhere = self._locate(tokens)
+        gathered = self._tp.all_gather(dy).wait().masked_fill(elsewhere, 0)
+        self.weight.grad.index_add_(0, rows, gathered.to(self.weight.grad.dtype))
+
+    def _locate(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        rows = tokens - self.first
+        elsewhere = (rows < 0) | (rows >= self.real)
+        return rows.masked_fill_(elsewhere, 0), elsewhere[:, None]
+
+
+class Head:
+    """The final norm, the logits and the loss.
+
+    Its backward runs inside its forward, a chunk of rows at a time, so logits are neither stored nor computed twice.
+    """
+
+    def __init__(self, model: ModelConfig, table: Table, mesh: Mesh, dtype: torch.dtype, kernels: Kernels) -> None:
+        parameter = norm_parameter(FINAL_NORM, model.shape, mesh)
+        self.bucket, self.table = Bucket([parameter], dtype, mesh.device, mesh.dp), table
+        self._norm, self._eps, self._tp, self._kernels = self.bucket.weight(parameter), model.norm_eps, mesh.tp, kernels
+        self.chunk_rows = max(1, CHUNK_LOGITS // len(table.weight.value))
+
+    def loss(self, x: Tensor, targets: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
+        """This rank's part of the summed loss and, given a `scale` for the loss, the gradient of the shard x."""
+        self.bucket.wait()
+        self.table.bucket.wait()
+        kernels, tp, table, weight = self._kernels, self._tp, self.table, self.table.weight
+        normed = tp.all_gather(kernels.norm(x, self._norm.value, self._eps)).wait()
+        columns, scales = targets - table.first, (targets != NO_TARGET).to(weight.grad.dtype) * (scale or 0.0)
+        total = x.new_zeros((), dtype=torch.float64)
+        for start in range(0, len(normed), self.chunk_rows):
+            rows = slice(start, start + self.chunk_rows)
+            logits = kernels.matmul(normed[rows], weight.value.T)
+            lse = tp.all_gather(kernels.log_sum_exp(logits, table.real)[None]).wait().logsumexp(0)
+            losses, dlogits = kernels.cross_entropy(logits, lse, columns[rows], scales[rows], table.real)
+            total += losses.sum(dtype=torch.float64)
+            if scale is not None:
+                kernels.add_product(weight.grad, dlogits, normed[rows])
+                normed[rows] = kernels.matmul(dlogits, weight.value)  # these rows are done: they take their gradient
+            del logits, dlogits
+        if scale is None:
+            return total, None
+        dx, dweight = kernels.norm_backward(tp.reduce_scatter(normed).wait(), x, None, self._norm.value, self._eps)
+        self._norm.grad.add_(dweight)
+        return total, dx

@@ -1,0 +1,118 @@
+"""A set of ranks, and every transfer between them. Each starts at once and returns something to wait for.
+
+Messages carry no tags: both ends post them in one order, as NCCL requires. CUDA tensors on a gloo group, where ranks
+share a GPU, are staged through the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Pending:
+    """A tensor in transit. On NCCL `wait` holds up the current stream, not the host."""
+
+    def __init__(self, tensor: Tensor, works: Sequence[Any] = (), staged: Tensor | None = None) -> None:
+        self._tensor, self._works, self._staged = tensor, works, staged
+
+    def wait(self) -> Tensor:
+        for work in self._works:
+            work.wait()
+        if self._staged is not None:
+            self._tensor.copy_(self._staged)
+        self._works, self._staged = (), None
+        return self._tensor
+
+
+@dataclass(frozen=True)
+class Group:
+    """With `blocking`, a transfer ends before it returns and sizes must match: stricter than NCCL, to test orders."""
+
+    rank: int = 0
+    size: int = 1
+    handle: Any = None
+    staged: bool = False
+    blocking: bool = False
+
+    def all_reduce(self, tensor: Tensor) -> Pending:
+        """Sum in place."""
+        if self.size == 1:
+            return Pending(tensor)
+        return self._start(tensor, lambda out: dist.all_reduce(out, group=self.handle, async_op=True))
+
+    def all_gather(self, part: Tensor, out: Tensor | None = None) -> Pending:
+        """Concatenate along the first dimension. `part` may be this rank's view of `out`."""
+        if self.size == 1:
+            return Pending(part)
+        whole = part.new_empty(self.size * len(part), *part.shape[1:]) if out is None else out
+        return self._start(whole, lambda out: _all_gather(out, self._stage(part), self.handle, async_op=True))
+
+    def reduce_scatter(self, whole: Tensor, out: Tensor | None = None) -> Pending:
+        """Sum, and keep this rank's part of the first dimension. `out` may be that view of `whole`."""
+        if self.size == 1:
+            return Pending(whole)
+        part = whole.new_empty(len(whole) // self.size, *whole.shape[1:]) if out is None else out
+        return self._start(part, lambda out: _reduce_scatter(out, self._stage(whole), group=self.handle, async_op=True))
+
+    def send(self, tensor: Tensor, peer: int) -> Pending:
+        if self.blocking:
+            dist.send(self._stage(tensor.new_tensor(tensor.nbytes, dtype=torch.int64)), None, self.handle, 0, peer)
+        sent = self._stage(tensor)
+        return self._started(Pending(sent, [dist.isend(sent, group=self.handle, group_dst=peer)]))
+
+    def recv(self, tensor: Tensor, peer: int) -> Pending:
+        if self.blocking:
+            size = self._stage(tensor.new_zeros((), dtype=torch.int64))
+            dist.recv(size, group=self.handle, group_src=peer)
+            if size != tensor.nbytes:
+                raise RuntimeError(f"rank {peer} sent {int(size)} bytes where {tensor.nbytes} were expected")
+        return self._start(tensor, lambda out: dist.irecv(out, group=self.handle, group_src=peer))
+
+    def exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> Callable[[], None]:
+        """Swap tensors with some peers, in one batch. Call the result to wait for it.
+
+        A batch runs on the group's own communicator, so any subset of ranks can meet without a new group.
+        """
+        sent = {peer: self._stage(tensor) for peer, tensor in outgoing.items()}
+        landing = {peer: self._stage(tensor) for peer, tensor in incoming.items()}
+        works = dist.batch_isend_irecv(
+            [
+                dist.P2POp(operation, tensors[peer], group=self.handle, group_peer=peer)
+                for operation, tensors in ((dist.irecv, landing), (dist.isend, sent))
+                for peer in sorted(tensors)
+            ]
+        )
+
+        def finish() -> None:
+            while works:
+                works.pop().wait()
+            sent.clear()
+            while self.staged and landing:
+                peer, tensor = landing.popitem()
+                incoming[peer].copy_(tensor)
+
+        if self.blocking:
+            finish()
+        return finish
+
+    def _stage(self, tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", copy=True) if self.staged else tensor
+
+    def _start(self, result: Tensor, operation: Callable[[Tensor], Any]) -> Pending:
+        out = self._stage(result)
+        return self._started(Pending(result, [operation(out)], out if self.staged else None))
+
+    def _started(self, pending: Pending) -> Pending:
+        if self.blocking:
+            pending.wait()
+        return pending

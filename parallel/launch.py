@@ -1,0 +1,84 @@
+"""A process's place on its node: its device, its share of memory and cores, and the default process group."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+# Of a GPU: the CUDA context, NCCL's buffers and the allocator's gaps take the rest. Of the host: other programs do.
+USABLE = 0.92
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % max(1, torch.cuda.device_count()))
+
+
+def local_budgets(device: torch.device) -> tuple[int, int]:
+    """Device and host bytes for one rank. On a CPU the two are the same memory, so offloading would free none."""
+    host = int(USABLE * _host_bytes()) // _local_ranks()
+    if device.type == "cpu":
+        return host, 0
+    sharers = -(-_local_ranks() // torch.cuda.device_count())
+    return int(USABLE * torch.cuda.get_device_properties(device).total_memory) // sharers, int(USABLE * host)
+
+
+def start(device: torch.device, timeout_seconds: float = 600.0) -> None:
+    """Join torchrun's ranks, or form a group of one. NCCL refuses two ranks on one GPU, so those meet over gloo."""
+    backend = "gloo"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # not `device_id=`, which would queue messages behind collectives
+        _bind_near(device)
+        backend = "nccl" if _local_ranks() <= torch.cuda.device_count() else "gloo"
+    else:
+        keep_freed_memory()
+    timeout = timedelta(seconds=timeout_seconds)
+    if "RANK" in os.environ:
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors. By default it returns them to the kernel, and each reuse faults every page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 2**25)
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _host_bytes() -> int:
+    """The node's memory, or its container's limit."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if os.access(name, os.R_OK) and (text := Path(name).read_text().strip()).isdigit():
+            limits.append(int(text))
+    return int(min(limits))
+
+
+def _bind_near(device: torch.device) -> None:
+    """Run on the GPU's NUMA node, where the system names one, so that memory pinned later is allocated there."""
+    gpu = torch.cuda.get_device_properties(device)
+    address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    listing = Path("/sys/bus/pci/devices", address, "local_cpulist")
+    if listing.exists() and (near := parse_cpu_list(listing.read_text()) & os.sched_getaffinity(0)):
+        os.sched_setaffinity(0, near)
+
+
+def parse_cpu_list(text: str) -> set[int]:
+    """Linux's form, such as `0-3,8`."""
+    ranges = [part.split("-") for part in text.strip().split(",") if part]
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}

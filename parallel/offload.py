@@ -1,0 +1,147 @@
+"""Moving activations to host memory and back, while compute goes on.
+
+    Parcel(...)      release()        reload()          arrive()
+    start copy out   wait, and free   allocate, start   wait; the host pages
+                     device memory    copy back         return to the pool
+
+CUDA copies on two side streams, ordered by events. A CPU copies on a worker thread, into a pool of its own.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Copies = list[tuple[Tensor, Tensor]]  # (to, from)
+Wait = Callable[[], Any]
+
+
+class StreamCopier:
+    """One stream each way. Device memory is allocated and freed on the compute stream, after a wait."""
+
+    page_bytes = 2**25  # a power of two, since torch rounds pinned allocations up to one
+
+    def __init__(self, device: torch.device) -> None:
+        self._streams = {True: torch.cuda.Stream(device), False: torch.cuda.Stream(device)}
+
+    def new_page(self) -> Tensor:
+        return torch.empty(self.page_bytes, dtype=torch.uint8, pin_memory=True)
+
+    def start(self, copies: Copies, outward: bool) -> Wait:
+        stream = self._streams[outward]
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+        return stream.record_event().wait
+
+
+class ThreadCopier:
+    """`delay` gives the seconds to sleep before each copy, so that tests can expose a missing wait."""
+
+    def __init__(self, page_bytes: int = 2**20, delay: Callable[[], float] | None = None) -> None:
+        self.page_bytes, self._delay = page_bytes, delay
+        self._workers = {outward: ThreadPoolExecutor(1, "offload") for outward in (True, False)}
+
+    def new_page(self) -> Tensor:
+        return torch.empty(self.page_bytes, dtype=torch.uint8)
+
+    def start(self, copies: Copies, outward: bool) -> Wait:
+        return self._workers[outward].submit(self._copy, copies).result
+
+    def _copy(self, copies: Copies) -> None:
+        if self._delay:
+            time.sleep(self._delay())
+        while copies:  # leaves no reference behind to keep device memory alive
+            Tensor.copy_(*copies.pop())
+
+
+class HostPool:
+    """Equal pages, so that nothing fragments. It grows to the largest need and is reused from step to step.
+
+    With `poison`, memory is filled with NaN whenever its content stops being valid.
+    """
+
+    def __init__(self, copier: StreamCopier | ThreadCopier, poison: bool = False) -> None:
+        self.copier, self.poison = copier, poison
+        self.nbytes = 0
+        self._free: list[Tensor] = []
+
+    def take(self, nbytes: int) -> list[Tensor]:
+        count = -(-nbytes // self.copier.page_bytes)
+        while len(self._free) < count:
+            self._free.append(self.copier.new_page())
+            self.nbytes += self.copier.page_bytes
+        return [self._free.pop() for _ in range(count)]
+
+    def give(self, pages: list[Tensor]) -> None:
+        if isinstance(self.copier, ThreadCopier):  # a stream may still be reading its pages when the host gets here
+            self.spoil(pages)
+        self._free += pages
+
+    def spoil(self, buffers: Sequence[Tensor]) -> None:
+        for buffer in buffers if self.poison else ():
+            buffer.fill_(0xFF)
+
+
+class Parcel:
+    """The first `nbytes` of some tensors. They leave their dictionary on `release`, and are back in it on `reload`.
+
+    Tensors go whole, except that the last may be split; `watch` is told of every device allocation.
+    """
+
+    def __init__(self, tensors: dict[Any, Tensor], nbytes: int, pool: HostPool, watch: Callable[[Tensor], Any]) -> None:
+        self._tensors, self._pool, self._watch = tensors, pool, watch
+        self._moved: dict[Hashable, int] = {}
+        self._absent: dict[Hashable, tuple[torch.Size, torch.dtype, Tensor]] = {}
+        left = nbytes
+        for key, tensor in tensors.items():
+            if taken := min(left, tensor.nbytes):
+                self._moved[key], left = taken, left - taken
+        if left:
+            raise ValueError(f"cannot offload {nbytes} bytes from tensors that hold {nbytes - left}")
+        self._pages = pool.take(nbytes)
+        self._wait = pool.copier.start(list(self._host_and_device()), outward=True)
+
+    def release(self) -> None:
+        self._wait()
+        self._pool.spoil(self._device_bytes())
+        for key, moved in self._moved.items():
+            tensor = self._tensors.pop(key)
+            self._absent[key] = (tensor.shape, tensor.dtype, rest := _bytes(tensor)[moved:].clone())
+            self._watch(rest)
+
+    def reload(self) -> None:
+        for key, moved in self._moved.items():
+            shape, dtype, rest = self._absent.pop(key)
+            self._tensors[key] = tensor = rest.new_empty(shape, dtype=dtype)
+            _bytes(tensor)[moved:].copy_(rest)
+            self._watch(tensor)
+        self._pool.spoil(self._device_bytes())
+        self._wait = self._pool.copier.start([pair[::-1] for pair in self._host_and_device()], outward=False)
+
+    def arrive(self) -> None:
+        self._wait()
+        self._pool.give(self._pages)
+
+    def _device_bytes(self) -> list[Tensor]:
+        return [_bytes(self._tensors[key])[:moved] for key, moved in self._moved.items()]
+
+    def _host_and_device(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Matching runs of bytes; the tensors lie end to end across the pages."""
+        position = 0
+        for buffer in self._device_bytes():
+            while len(buffer):
+                page, start = divmod(position, self._pool.copier.page_bytes)
+                host = self._pages[page][start : start + len(buffer)]
+                yield host, buffer[: len(host)]
+                buffer, position = buffer[len(host) :], position + len(host)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)

@@ -1,0 +1,107 @@
+"""ZeRO-1: every replica holds the weights and sums whole gradients, but updates only its shard.
+
+A bucket is one layer's parameters, end to end in flat buffers. With bf16 weights a parameter costs 2 bytes, 4 for its
+gradient, and 12 / replicas for its master and moments.
+
+    backward adds into grad --reduce-scatter--> shard --AdamW on the master--> --all-gather--> weights
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from parallel.group import Group, Pending
+from parallel.linear import Weight
+
+SHARD_ALIGNMENT = 16  # elements; keeps every shard on the boundary that vectorised kernels want
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """This rank's rectangle of a named global tensor. Rows past the tensor's end are padding, and stay zero."""
+
+    name: str
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    size: tuple[int, ...]
+    copies: Group | None = None  # the ranks of this replica that hold the same rectangle, and sum their gradients
+
+
+class Piece(NamedTuple):
+    """A rectangle of a global tensor that this rank updates. The tensors are views of its bucket."""
+
+    name: str
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    master: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    primary: bool  # true on one of the ranks that hold copies
+    grad: Tensor
+    copies: Group | None
+
+
+class Bucket:
+    def __init__(self, parameters: Sequence[Parameter], dtype: torch.dtype, device: torch.device, dp: Group) -> None:
+        self.parameters, self._dp = parameters, dp
+        self._bounds: dict[str, tuple[int, int]] = {}
+        total = 0
+        for parameter in parameters:
+            self._bounds[parameter.name] = (total, total := total + math.prod(parameter.size))
+        length = -(-total // (dp.size * SHARD_ALIGNMENT)) * SHARD_ALIGNMENT
+        self._shard = slice(dp.rank * length, (dp.rank + 1) * length)
+
+        precise = torch.promote_types(dtype, torch.float32)
+        self.weights = torch.zeros(dp.size * length, dtype=dtype, device=device)
+        self.grads = torch.zeros_like(self.weights, dtype=precise)
+        self._master = self.weights[self._shard].to(precise)  # the weights themselves, unless those are bf16
+        self._exp_avg, self._exp_avg_sq = torch.zeros_like(self._master), torch.zeros_like(self._master)
+        self._pending = Pending(self.weights)
+
+    def weight(self, first: Parameter, last: Parameter | None = None) -> Weight:
+        """One parameter, or consecutive ones stacked by rows."""
+        span = slice(self._bounds[first.name][0], self._bounds[(last or first).name][1])
+        return Weight(*(flat[span].view(-1, *first.size[1:]) for flat in (self.weights, self.grads)))
+
+    def start_reduce(self) -> None:
+        self.wait()
+        self._pending = self._dp.reduce_scatter(self.grads, self.grads[self._shard])
+
+    def start_gather(self) -> None:
+        self.wait()
+        shard = self.weights[self._shard]
+        if self._master.dtype != shard.dtype:
+            shard.copy_(self._master)
+        self._pending = self._dp.all_gather(shard, self.weights)
+
+    def wait(self) -> None:
+        """For the reduce or the gather last started."""
+        self._pending.wait()
+
+    def pieces(self) -> Iterator[Piece]:
+        flats = (self._master, self._exp_avg, self._exp_avg_sq, self.grads[self._shard])
+        for parameter in self.parameters:
+            begin, width = self._bounds[parameter.name][0], math.prod(parameter.size[1:])
+            rows = max(0, min(parameter.size[0], parameter.shape[0] - parameter.offset[0]))
+            low, high = max(0, self._shard.start - begin), min(rows * width, self._shard.stop - begin)
+            for start, stop in _rectangles(low, high, width):
+                first = begin + start - self._shard.start
+                size = (-1, min(width, stop - start))[: len(parameter.size)]
+                master, exp_avg, exp_avg_sq, grad = (flat[first : first + stop - start].view(size) for flat in flats)
+                offset = tuple(a + b for a, b in zip(parameter.offset, divmod(start, width), strict=False))
+                name, shape, copies = parameter.name, parameter.shape, parameter.copies
+                primary = copies is None or copies.rank == 0
+                yield Piece(name, shape, offset, master, exp_avg, exp_avg_sq, primary, grad, copies)
+
+
+def _rectangles(low: int, high: int, width: int) -> Iterator[tuple[int, int]]:
+    """Cut a flat range of a matrix into the end of a row, whole rows, and the start of a row."""
+    first = min(high, low + -low % width)
+    last = max(first, high - high % width)
+    return ((start, stop) for start, stop in ((low, first), (first, last), (last, high)) if low <= start < stop)

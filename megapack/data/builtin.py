@@ -18,13 +18,14 @@ NOT_STANDARD = frozenset({"site-packages", "dist-packages", "__pycache__"})
 class StandardLibrary:
     masked = False
 
-    def __init__(self, vocab: int) -> None:
+    def __init__(self, vocab: int, tokenizer: str | None) -> None:
         if vocab < 256:
             raise UserError(
                 f"model.vocab={vocab} is too small for the built-in corpus, whose tokens are bytes. "
                 "Set model.vocab to 256 or more, or set data.path."
             )
         self.name = f"the built-in corpus (the bytes of Python {platform.python_version()}'s standard library)"
+        self.notes = [] if tokenizer in (None, "bytes") else [f"WARNING: {tokenizer} is not used; set data.path"]
         self.root = Path(os.__file__).parent
         self.files: list[Path] = []
         for folder, folders, names in os.walk(self.root):

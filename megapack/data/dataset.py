@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 class Dataset(Protocol):
     name: str
+    notes: list[str]  # what the user should know of it
     masked: bool  # it holds fine-tuning records: only some tokens carry loss, and no record may be cut
 
     def lengths(self) -> NDArray[np.int64]:

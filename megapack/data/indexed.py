@@ -1,6 +1,7 @@
 """A tokenised dataset, read by memory map: PREFIX.bin, PREFIX.idx and, for fine-tuning records, PREFIX.mask.
 
 PREFIX.mask is MASK_MAGIC, whose last byte is the version, and then a byte for each token: 1 where it is learned.
+PREFIX.meta.json is optional. `prepare` notes the tokenizer there, and what it skipped.
 """
 
 from __future__ import annotations
@@ -14,8 +15,10 @@ from numpy.typing import NDArray
 
 from megapack.data.index import read_index
 from megapack.errors import UserError
+from megapack.hf.hub import read_json
 
 MASK_MAGIC = b"MPMASK\0\1"
+META_VERSION = 1
 SAMPLES = 32
 SAMPLE_TOKENS = 1 << 19
 
@@ -31,6 +34,10 @@ class IndexedDataset:
         total = int(self.starts[-1])
         self.all_tokens = np.asarray(np.memmap(self.bin, token_type, "r")) if total else np.empty(0, token_type)
         self.mask = _open_mask(Path(f"{prefix}.mask"), total) if self.masked else None
+        meta = read_meta(prefix)
+        # Megatron's tools may have written over the pair since, and left the notes behind.
+        self.meta = meta if (meta.get("documents"), meta.get("tokens")) == (len(self.starts) - 1, total) else {}
+        self.notes: list[str] = self.meta.get("notes", [])
         for sample in self._samples():
             self._check_ids(self.all_tokens[sample], sample.start)
 
@@ -76,6 +83,11 @@ class IndexedDataset:
             f"{found}, beyond the vocabulary (model.vocab={self.vocab}). "
             "Set model.vocab to the size of the data's tokenizer, or tokenise with the model's own data.tokenizer."
         )
+
+
+def read_meta(prefix: str | Path) -> dict[str, Any]:
+    meta = read_json(Path(f"{prefix}.meta.json"))
+    return meta if meta.get("version") == META_VERSION else {}
 
 
 def _open_mask(path: Path, tokens: int) -> NDArray[np.uint8]:

@@ -1,11 +1,63 @@
-"""From the paths that a user gives to datasets."""
+"""From the paths that a user gives to datasets: tokenised ones directly, and raw files through the cache."""
 
 from __future__ import annotations
 
+import os
+
 from megapack.data.config import DataConfig
 from megapack.data.dataset import Dataset
+from megapack.data.files import InputFile, find_files, tokenised_prefix
 from megapack.data.indexed import IndexedDataset
+from megapack.errors import UserError
 
 
-def open_datasets(paths: list[str], key: str, data: DataConfig, vocab: int) -> list[Dataset]:
-    return [IndexedDataset(path.removesuffix(".bin").removesuffix(".idx"), vocab) for path in paths]
+def open_datasets(entries: list[str], key: str, data: DataConfig, vocab: int) -> list[Dataset]:
+    datasets: list[Dataset] = []
+    for entry in entries:
+        prefixes, raw = locate(entry, key)
+        try:
+            for prefix in prefixes:
+                dataset = IndexedDataset(prefix, vocab)
+                _check_tokenizer(dataset, data.tokenizer)
+                datasets.append(dataset)
+            if raw:
+                from megapack.data.cache import cached_prefix  # tokenised data needs none of its imports
+
+                datasets.append(IndexedDataset(cached_prefix(raw, data), vocab, entry))
+        except OSError as error:
+            raise UserError(f"{key}={entry} cannot be read: {error}. Check the file and its permissions.") from None
+    return datasets
+
+
+def locate(entry: str, key: str) -> tuple[list[str], list[InputFile]]:
+    """The prefixes of the tokenised datasets that `entry` names, or else its raw files."""
+    prefix = os.path.expanduser(entry)
+    halves = [os.path.isfile(prefix + ending) for ending in (".idx", ".bin")]
+    if all(halves) or (any(halves) and not os.path.exists(prefix)):
+        return [prefix], []
+    files = find_files(entry, key)
+    prefixes = list(dict.fromkeys(filter(None, map(tokenised_prefix, files))))
+    raw = [file for file in files if tokenised_prefix(file) is None]
+    if prefixes and raw:
+        raise UserError(
+            f"{key}={entry} holds both tokenised data ({prefixes[0]}.idx) and other files ({raw[0].path}). "
+            "Name one kind, by a prefix or by a pattern such as FOLDER/*.idx."
+        )
+    return prefixes, raw
+
+
+def _check_tokenizer(dataset: IndexedDataset, name: str | None) -> None:
+    """Ids from another tokenizer would fit a large vocabulary, and teach the model nonsense."""
+    if name is None or dataset.meta.get("tokenizer") in (None, name):
+        return
+    from megapack.data.tokenizer import load_tokenizer
+
+    try:
+        digest = load_tokenizer(name).vocabulary_digest()
+    except UserError:  # a model may come without its tokenizer, and tokenised data does not need one
+        return
+    if digest != dataset.meta.get("vocabulary"):
+        raise UserError(
+            f"{dataset.name} was tokenised with {dataset.meta['tokenizer']}, but this run's tokenizer is {name}. "
+            f"Prepare it again with data.tokenizer={name}, or train with data.tokenizer={dataset.meta['tokenizer']}."
+        )

@@ -149,7 +149,7 @@ def _open_groups(data: DataConfig, vocab: int) -> list[list[Dataset]]:
             "Give one weight for each path, as in 'data.path=[web,code]' 'data.weights=[3,1]'."
         )
     if data.path is None:
-        return [[StandardLibrary(vocab)]]
+        return [[StandardLibrary(vocab, data.tokenizer)]]
     if not paths:
         raise UserError("data.path is an empty list. Name some data, or leave it unset for the built-in corpus.")
     members = [[path] for path in paths] if data.weights else [paths]
@@ -186,6 +186,7 @@ def _describe(training: list[Source], weights: list[float], validation: list[Sou
         parts.append(f"validation: {documents:,} documents, {tokens:,} tokens")
     context = training[0].context
     for dataset in dict.fromkeys(dataset for source in training + validation for dataset in source.datasets):
+        parts += dataset.notes
         if dataset.masked and len(long := np.flatnonzero((lengths := dataset.lengths()) > context)):
             parts.append(
                 f"WARNING: records longer than data.context={context} are left out: {len(long):,} of "

@@ -1,0 +1,55 @@
+"""`megapack prepare`: tokenises raw files into PREFIX.bin and PREFIX.idx, and reports on their lengths."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megapack.data.config import as_list
+from megapack.data.files import InputFile, find_files, tokenised_prefix
+from megapack.data.tokenise import tokenise
+from megapack.data.tokenizer import load_tokenizer
+from megapack.errors import UserError
+
+if TYPE_CHECKING:
+    from megapack.config.schema import Config
+
+EXAMPLE = "megapack prepare prepare.input=train.jsonl prepare.out=data/train"
+
+
+def prepare(config: Config) -> None:
+    entries, out, context = as_list(config.prepare.input), config.prepare.out, config.data.context
+    if not entries or not out:
+        raise UserError(f"prepare.{'out' if entries else 'input'} is not set. For example: {EXAMPLE}")
+    prefix = Path(out.removesuffix(".bin").removesuffix(".idx")).expanduser()
+    if out.endswith("/") or prefix.name in ("", ".."):
+        raise UserError(f"prepare.out={out} is a folder. Add the files' name, as in prepare.out={Path(out, 'train')}.")
+    files = [file for entry in entries for file in _raw_files(entry)]
+    tokenizer = load_tokenizer(config.data.tokenizer)
+    began = time.monotonic()
+    lengths, meta = tokenise(files, as_list(config.data.fields), tokenizer, prefix)
+
+    masked = "learned" in meta
+    print(
+        f"Wrote {prefix}.bin and {prefix}.idx in {time.monotonic() - began:.1f} s: "
+        f"{meta['documents']:,} documents, {meta['tokens']:,} tokens"
+    )
+    print(f"Tokenizer: {tokenizer.name}, vocabulary {tokenizer.vocab:,}")
+    if masked:
+        print(f"Loss on responses only: {meta['learned']:,} tokens, marked in {prefix}.mask")
+    for note in meta["notes"]:
+        print(f"Note: {note}")
+    print(*lengths.table(), sep="\n")
+    if long := lengths.longer_than(context):
+        fate = "Training leaves such records out" if masked else "Training cuts each into pieces"
+        print(f"Longer than data.context={context}: {long:,}. {fate}.")
+    print(f"Train on it with data.path={prefix}")
+
+
+def _raw_files(entry: str) -> list[InputFile]:
+    """An earlier output may lie in the input's folder."""
+    files = [file for file in find_files(entry, "prepare.input") if tokenised_prefix(file) is None]
+    if not files:
+        raise UserError(f"prepare.input={entry} is tokenised already. Give it to data.path.")
+    return files

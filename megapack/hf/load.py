@@ -1,0 +1,102 @@
+"""Imports a Hugging Face Llama. The files are memory-mapped, so a rank reads only the rectangles that it asks for.
+
+All names and shapes are checked from the files' headers first, so a wrong model fails at once and on every rank.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from megapack.errors import UserError
+from megapack.hf.hub import fetch, read_json
+from megapack.hf.llama import EMBEDDING, HEAD, from_hf, tensor_shapes
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megapack.config.schema import ModelConfig
+
+KEY = "model.from_pretrained"
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def read_architecture(name: str) -> dict[str, Any]:
+    """ModelConfig's fields, from the model's config.json."""
+    path = fetch(name, ["config.json"], KEY) / "config.json"
+    if not path.is_file():
+        raise UserError(f"{KEY}={name} has no config.json. Give a model written by `save_pretrained` or by an export.")
+    return from_hf(read_json(path), f"{name}/config.json")
+
+
+def weight_reader(model: ModelConfig) -> Callable[[str, Sequence[int], Sequence[int]], Tensor]:
+    """`read(name, offset, size)`: that rectangle of a tensor, on the CPU and in the stored dtype."""
+    assert model.from_pretrained is not None
+    folder = fetch(model.from_pretrained, ["model*.safetensors", SHARD_INDEX], KEY, progress=True)
+    files: dict[str, Path] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for path in _weight_files(folder, model.from_pretrained):
+        for name, shape in _read_header(path).items():
+            files[name], shapes[name] = path, shape
+    embedding = HEAD if model.tied and HEAD in files and EMBEDDING not in files else EMBEDDING
+
+    def read(name: str, offset: Sequence[int], size: Sequence[int]) -> Tensor:
+        name = embedding if name == EMBEDDING else name
+        rectangle = tuple(slice(start, start + extent) for start, extent in zip(offset, size, strict=True))
+        with safe_open(files[name], "pt") as file:
+            return file.get_slice(name)[rectangle].clone()
+
+    head = shapes.pop(HEAD, None) if model.tied else None
+    if head is not None:
+        shapes.setdefault(EMBEDDING, head)
+    _check_shapes(shapes, tensor_shapes(asdict(model)), model.from_pretrained)
+    if head is not None:
+        corner = ((0, 0), (min(model.vocab, 256), model.hidden))
+        if head != shapes[EMBEDDING] or not read(HEAD, *corner).equal(read(EMBEDDING, *corner)):
+            raise UserError(
+                f"{KEY}={model.from_pretrained} is tied, but its {HEAD} differs from its embedding. "
+                "Set tie_word_embeddings to false in its config.json."
+            )
+    return read
+
+
+def _weight_files(folder: Path, name: str) -> list[Path]:
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
+    if shards := read_json(folder / SHARD_INDEX).get("weight_map"):
+        return [folder / shard for shard in sorted(set(shards.values()))]
+    raise UserError(
+        f"{KEY}={name} has no {SINGLE_FILE} or {SHARD_INDEX}. Pickled weights (pytorch_model.bin) are not read: "
+        "load the model in transformers and call `save_pretrained`."
+    )
+
+
+def _read_header(path: Path) -> dict[str, tuple[int, ...]]:
+    if not path.is_file():
+        raise UserError(f"{path} is missing, though {SHARD_INDEX} lists it. Download the model again.")
+    try:
+        with safe_open(path, "pt") as file:
+            names = [name for name in file.keys() if not name.endswith("rotary_emb.inv_freq")]  # noqa: SIM118
+            for name in names:
+                if (dtype := file.get_slice(name).get_dtype()) not in FLOATS:
+                    raise UserError(f"{path}: {name} is quantised ({dtype}). Use the unquantised model.")
+            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is truncated, damaged or a Git LFS pointer ({error}). Download it again.") from None
+
+
+def _check_shapes(found: dict[str, tuple[int, ...]], wanted: dict[str, tuple[int, ...]], name: str) -> None:
+    fix = "Use a plain Llama model, and leave the model's sizes to its config.json."
+    for tensor, shape in wanted.items():
+        if tensor not in found:
+            raise UserError(f"{KEY}={name} lacks {tensor}. {fix}")
+        if found[tensor] != shape:
+            raise UserError(f"{KEY}={name}: {tensor} has shape {found[tensor]}, and the config needs {shape}. {fix}")
+    if extra := sorted(found.keys() - wanted.keys()):
+        raise UserError(f"{KEY}={name} has {extra[0]}, for which the configured Llama has no place. {fix}")

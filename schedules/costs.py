@@ -28,6 +28,11 @@ EXPOSED_COLLECTIVES = {F: 4, B: 2, I: 4, W: 2}  # of tensor parallelism in a lay
 FLOPS_ONLY_PASS_ROWS = 128  # with `flops_only`, a pass through a layer costs this many more forward rows
 
 
+def vocab_rows(job: Job) -> int:
+    """One rank's rows of the embedding and of the head, padded to a multiple of 8."""
+    return -(-job.shape.vocab // (8 * job.layout.tp)) * 8
+
+
 class Work(NamedTuple):
     """What a pack asks of each layer."""
 
@@ -104,7 +109,7 @@ class Costs:
         self.prefix_backward = (2 * kv * (element + 2 * wide) + 4 * width * element) * byte
 
         # The last stage's forward runs the head's backward too, so that no logits are stored.
-        vocab = -(-shape.vocab // tp)
+        vocab = vocab_rows(self.job)
         head = 6 * shape.hidden * vocab * flop + vocab * (2 * element + 4 * wide) * byte + 2 * collective
         head_pass = shape.hidden * vocab * (2 * element + 2 * wide) * byte + cluster.pass_us * 1e-6 + 4 * latency
         self.head_per_row = {F: head, B: 0.0, I: 0.0, W: 0.0}

@@ -1,0 +1,177 @@
+"""Bytes on one rank, action by action.
+
+*Activations* are what forward leaves for backward, counted between actions, exactly as the executor holds them.
+*Working* bytes are an estimate of what one action needs while it runs. *Buffers* hold messages.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from schedules.costs import vocab_rows
+from schedules.fragments import cut_documents, fragments
+from schedules.job import Job
+from schedules.lanes import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Array, Lane, pack_count
+from schedules.plan import Pack, Plan, ReplicaPlan
+
+LOGITS_PER_CHUNK = 2**27
+
+
+class RowBytes:
+    """Bytes for one row of a pack, on one rank. All but `head` and `message` are for one layer."""
+
+    def __init__(self, job: Job) -> None:
+        shape, tp, element = job.shape, job.layout.tp, job.element_bytes
+        wide, hidden = max(4, element), shape.hidden
+        width, ffn, kv = hidden // tp, shape.ffn // tp, max(1, shape.kv_heads // tp) * shape.head_dim
+        lse = wide * shape.heads // tp
+        self.kept = {
+            "none": element * (6 * width + 3 * ffn) + lse,
+            "balanced": element * (4 * width + 2 * ffn) + lse,
+            "full": element * width,
+        }
+        self.kv = element * 2 * kv  # with the fragment, or in a cut document's own buffer
+        self.kv_grad = wide * 2 * kv
+        self.weight_grad = element * (6 * width + 2 * kv + 3 * ffn)  # from I to W
+        self.head = self.message = element * width
+
+        gathered = element * hidden * (2 if tp > 1 else 0)  # a collective's whole input, and a matmul's partial sums
+        self.forward_working = gathered + element * (4 * width + 2 * kv + 2 * ffn)
+        self.backward_working = 2 * gathered + element * (5 * width + 2 * kv + 3 * ffn) + wide * width
+        self.prefix_working = element * (2 * width + 2 * kv)  # the kernel's dK and dV have all the query heads
+        self.logit = element + 2 * wide
+        self.vocab = vocab_rows(job)
+
+    def working(self, forward: bool, rows: Array | int, prefix: Array | int, mode: str) -> Array | int:
+        """`prefix` is the longest run of keys that one of the pack's cut documents attends to."""
+        remade = self.kept["none"] - self.kept[mode] + (self.kv if mode == "full" else 0)
+        if forward:
+            return rows * (self.forward_working + remade)
+        return rows * (self.backward_working + remade) + prefix * self.prefix_working
+
+    def logits(self, rows: Array | int) -> Array | int:
+        return np.minimum(rows * self.vocab, LOGITS_PER_CHUNK) * self.logit
+
+
+class _Packs(NamedTuple):
+    """Rows, by pack of one pass."""
+
+    rows: Array
+    uncut: Array  # of documents that are not cut
+    opened: Array  # whole padded lengths of the cut documents whose earliest tokens are here
+    ended: Array  # the same, of those whose latest tokens are here
+    prefix: Array  # the latest token of a cut or shared document
+
+
+class Fragments(NamedTuple):
+    forward: Array
+    backward: Array
+    rows: Array
+    uncut: Array
+
+
+class Footprint:
+    """One replica's bytes. The methods take `recompute` by layer, and a lane of compute actions."""
+
+    def __init__(self, job: Job, plan: Plan, replica: ReplicaPlan) -> None:
+        self.row, self.plan, self.replica = RowBytes(job), plan, replica
+        self.layers = np.array(plan.stages)
+        self.cut = cut_documents(replica)
+        self.forward = self._summarise(replica.forward)
+        self.backward = self.forward if replica.backward == replica.forward else self._summarise(replica.backward)
+
+    def _summarise(self, packs: Sequence[Pack]) -> _Packs:
+        align, lengths = self.plan.align, self.plan.lengths
+        rows, uncut, opened, ended, prefix = ([0] * pack_count(self.replica) for _ in _Packs._fields)
+        starts: dict[int, list[tuple[int, int]]] = {}
+        for index, pack in enumerate(packs):
+            for document, start, stop in pack.slices:
+                count = stop - start + -stop % align
+                rows[index] += count
+                if document in self.cut:
+                    starts.setdefault(document, []).append((start, index))
+                else:
+                    uncut[index] += count
+                if start or document in self.cut:
+                    prefix[index] = max(prefix[index], stop)
+        for document, places in starts.items():
+            padded = lengths[document] + -lengths[document] % align
+            opened[min(places)[1]] += padded
+            ended[max(places)[1]] += padded
+        return _Packs(*(np.array(column, np.int64) for column in (rows, uncut, opened, ended, prefix)))
+
+    @cached_property
+    def fragments(self) -> Fragments:
+        align = self.plan.align
+        table = [
+            (*packs, sum(s.rows(align) for s in slices), sum(s.rows(align) for s in slices if s[0] not in self.cut))
+            for packs, slices in fragments(self.replica).items()
+        ]
+        return Fragments(*np.array(table, np.int64).reshape(-1, len(Fragments._fields)).T)
+
+    def _by_stage(self, recompute: Sequence[str]) -> list[Sequence[str]]:
+        return [recompute[first:last] for first, last in pairwise((0, *accumulate(self.plan.stages)))]
+
+    def movable(self, recompute: Sequence[str], stage: Array, rows: Array, uncut: Array) -> Array:
+        """What forward keeps of those rows on those stages, apart from the K and V of cut documents."""
+        stages = self._by_stage(recompute)
+        per_row = np.array([sum(map(self.row.kept.__getitem__, modes)) for modes in stages])
+        per_row[-1] += self.row.head
+        per_uncut = np.array([len(modes) - modes.count("full") for modes in stages]) * self.row.kv
+        return per_row[stage] * rows + per_uncut[stage] * uncut
+
+    def rows(self, lane: Lane) -> Array:
+        return np.where(lane.op == FORWARD, self.forward.rows[lane.pack], self.backward.rows[lane.pack])
+
+    def changes(self, recompute: Sequence[str], lane: Lane) -> tuple[Array, Array]:
+        """For each action: the change in activations, and the most that it adds to them and beside them meanwhile."""
+        row, op, pack, layers = self.row, lane.op, lane.pack, self.layers[lane.stage]
+        forward, backward = op == FORWARD, lane.is_backward
+        rows = self.rows(lane)
+        opened = np.where(forward, self.forward.opened[pack], self.backward.opened[pack]) * layers
+        ended = np.where(forward, self.forward.ended[pack], self.backward.ended[pack]) * layers
+        if self.replica.backward:
+            uncut = np.where(forward, self.forward.uncut[pack], self.backward.uncut[pack])
+            kept = self.movable(recompute, lane.stage, rows, uncut)
+            stash = rows * layers * row.weight_grad
+            taken = forward * (kept + opened * row.kv) + backward * ended * row.kv_grad + (op == INPUT_GRAD) * stash
+            freed = backward * (kept + opened * (row.kv + row.kv_grad)) + (op == WEIGHT_GRAD) * stash
+        else:
+            taken, freed = opened * row.kv, ended * row.kv
+
+        leanest = [max(modes, key=list(row.kept).index, default="none") for modes in self._by_stage(recompute)]
+        mode_of = np.array([list(row.kept).index(mode) for mode in leanest])[lane.stage]
+        working = np.zeros(len(op), np.int64)
+        for code, mode in enumerate(row.kept):
+            if mode in leanest:
+                here = np.where(
+                    forward,
+                    row.working(True, rows, 0, mode if self.replica.backward else "full"),
+                    row.working(False, rows, self.backward.prefix[pack], mode),
+                )
+                working = np.where((mode_of == code) & (layers > 0), here, working)
+        working = np.where(op == WEIGHT_GRAD, rows * row.forward_working, working)
+        head = forward & (lane.stage == len(self.layers) - 1)
+        working = np.where(head, np.maximum(working, row.logits(rows) + rows * row.forward_working), working)
+        gathered = (op == BACKWARD) | (op == INPUT_GRAD)
+        return taken - freed, taken + working + gathered * rows * row.message
+
+    def buffers(self, lane: Lane, posted: Array) -> Array:
+        """Message bytes during each action. `posted` is the first action under way once its receive is; -1: none."""
+        count = len(lane.op)
+        nbytes = self.rows(lane) * self.row.message
+        receives = np.flatnonzero(posted >= 0)
+        held = held_over(posted[receives], receives + 1, nbytes[receives], count)
+        held[1:] += (nbytes * (lane.op != WEIGHT_GRAD))[:-1]  # an output is on its way during the next action
+        return held
+
+
+def held_over(first: Array, stop: Array, nbytes: Array, count: int) -> Array:
+    """The sum, at each of `count` places, of the `nbytes` whose range [first, stop) covers it."""
+    steps = np.bincount(first, nbytes, count + 1) - np.bincount(stop, nbytes, count + 1)
+    return np.cumsum(steps[:count]).astype(np.int64)

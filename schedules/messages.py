@@ -1,0 +1,113 @@
+"""Adds sends, receives and REDUCE to a plan, in one order that all ranks agree on.
+
+NCCL matches a pair's messages by their order alone, and a send blocks its stream. So everything is sorted by simulated
+stop time, and a message sits directly after its producer, on both ranks. Each rank's list is then a part of one global
+sequence, whose first unfinished entry can always run. The receive also comes before the compute that it overlaps:
+
+    rank 0   | F0 |sf0| F1 |sf1| F2 |sf2
+    rank 1         rf0  |  F0  rf1  |  F1  rf2      <- rf1 is posted before F0, which ends later than rank 0's F1
+
+Replicas that are planned apart meet only in REDUCE. Each of them runs those in descending order of stage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from schedules.job import Job
+from schedules.lanes import (
+    BACKWARD,
+    FORWARD,
+    OPS,
+    RECV_BACKWARD,
+    RECV_FORWARD,
+    SEND_BACKWARD,
+    SEND_FORWARD,
+    WEIGHT_GRAD,
+    Array,
+    Lane,
+    joint_groups,
+    lanes_of,
+)
+from schedules.plan import COMPUTE, Action, Op, Plan, ReplicaPlan
+from schedules.timeline import Times, costs_of, time_group
+
+
+def add_messages(job: Job, plan: Plan, *, train: bool = True) -> Plan:
+    """A plan of compute and copies, made complete. With `train=False`, or with forward packs only, it has no REDUCE."""
+    costs, complete = costs_of(job, plan), {}
+    train = train and not is_forward_only(plan)
+    for group in joint_groups(plan):
+        lanes = {index: [lane.only(lane.is_compute) for lane in ranks] for index, ranks in lanes_of(group).items()}
+        complete.update(with_messages(group, lanes, time_group(costs, group, lanes), len(plan.stages), train))
+    return replace(plan, replicas={index: complete[index] for index in plan.replicas})
+
+
+def is_forward_only(plan: Plan) -> bool:
+    return any(replica.forward and not replica.backward for replica in plan.replicas.values())
+
+
+def with_messages(
+    group: dict[int, ReplicaPlan],
+    lanes: dict[int, list[Lane]],
+    times: dict[int, list[Times]],
+    stages: int,
+    train: bool,
+) -> dict[int, ReplicaPlan]:
+    """One group's complete plans, from the lanes and times of its compute alone."""
+    timed = (pair for index in group for pair in zip(lanes[index], times[index], strict=True))
+    reduce_at = reduce_times(timed, stages) if train else None
+    complete = {}
+    for index, replica in group.items():
+        pp = len(replica.actions)
+        ranks = enumerate(zip(replica.actions, lanes[index], times[index], strict=True))
+        actions = tuple(_merge(*own, rank, pp, stages, reduce_at) for rank, own in ranks)
+        complete[index] = replace(replica, actions=actions)
+    return complete
+
+
+def reduce_times(timed: Iterable[tuple[Lane, Times]], stages: int) -> Array:
+    """When each stage's gradients, and those of all later stages, are whole."""
+    done = np.zeros(stages)
+    for lane, times in timed:
+        last = (lane.op == BACKWARD) | (lane.op == WEIGHT_GRAD)
+        np.maximum.at(done, lane.stage[last], times.stop[last])
+    return np.maximum.accumulate(done[::-1])[::-1]
+
+
+def _merge(
+    actions: Sequence[Action], lane: Lane, times: Times, rank: int, pp: int, stages: int, reduce_at: Array | None
+) -> tuple[Action, ...]:
+    """Sorts by time. At equal times: compute, then messages by their producer's rank, then copies, then REDUCE."""
+    merged = list(actions)
+    if len(actions) == len(lane.op):
+        moments, ties = [times.stop], [np.full(len(actions), -1)]
+    else:  # a copy takes the time of the compute before it
+        compute = np.array([action.op in COMPUTE for action in actions])
+        moments, ties = [times.stop[np.cumsum(compute) - 1]], [np.where(compute, -1, pp)]
+
+    if pp > 1:
+        forward, backward = lane.op == FORWARD, lane.is_backward
+        first, last = lane.stage == 0, lane.stage == stages - 1
+        for code, chosen, moment, producer in (
+            (SEND_FORWARD, forward & ~last, times.stop, rank),
+            (SEND_BACKWARD, backward & ~first, times.stop, rank),
+            (RECV_FORWARD, forward & ~first, times.sent, (rank - 1) % pp),
+            (RECV_BACKWARD, backward & ~last, times.sent, (rank + 1) % pp),
+        ):
+            count = int(chosen.sum())
+            merged += map(Action, [OPS[code]] * count, lane.stage[chosen].tolist(), lane.pack[chosen].tolist())
+            moments.append(moment[chosen])
+            ties.append(np.full(count, producer))
+
+    if reduce_at is not None:
+        own = list(range(rank, stages, pp))[::-1]
+        merged += [Action(Op.REDUCE, stage) for stage in own]
+        moments.append(reduce_at[own])
+        ties.append(np.full(len(own), pp + 1))
+
+    order = np.lexsort((np.concatenate(ties), np.concatenate(moments)))  # stable, so copies and REDUCE keep their order
+    return tuple(map(merged.__getitem__, order.tolist()))

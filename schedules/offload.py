@@ -1,0 +1,223 @@
+"""Makes a plan fit the device: chooses what each layer recomputes and what each fragment offloads.
+
+A rank that is over its budget takes the first of these that is enough:
+
+1. offloading, as far as the host and the link allow with no wait;
+2. that, with balanced recomputation on as few layers as will do;
+3. that, with full recomputation on as few layers as will do;
+4. offloading that compute has to wait for.
+
+Settings that the user has fixed drop out of the list. Replicas that share a document recompute the same layers, so that
+their joint passes make the same exchanges.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from schedules.copies import NO_COPIES, Copies, Mover
+from schedules.costs import Costs
+from schedules.footprint import Footprint
+from schedules.job import Job
+from schedules.lanes import Array, Lane, joint_groups, lanes_of
+from schedules.memory import posted_by_time, static_bytes
+from schedules.plan import Plan, ReplicaPlan
+from schedules.timeline import Times, costs_of, time_group
+
+
+class Fitted(NamedTuple):
+    replicas: dict[int, ReplicaPlan]
+    lanes: dict[int, list[Lane]]  # of the compute alone
+    times: dict[int, list[Times]]  # of those lanes
+
+
+def fit_memory(job: Job, plan: Plan) -> Plan:
+    """Sets `recompute` and adds the copies, in a plan of compute actions. If nothing fits, it comes nearest."""
+    if job.device_bytes is None and not _ratio_is_given(job):
+        fitted = {index: replace(one, recompute=_base_modes(job)) for index, one in plan.replicas.items()}
+    else:
+        costs, fitted = costs_of(job, plan), {}
+        for group in joint_groups(plan):
+            fitted.update(fit_group(costs, plan, group).replicas)
+    return replace(plan, replicas={index: fitted[index] for index in plan.replicas})
+
+
+def _ratio_is_given(job: Job) -> bool:
+    return job.offload != "none" and bool(job.offload_ratio)
+
+
+def _base_modes(job: Job) -> tuple[str, ...]:
+    return ("none" if job.recompute == "auto" else job.recompute,) * job.shape.layers
+
+
+def fit_group(costs: Costs, plan: Plan, group: dict[int, ReplicaPlan]) -> Fitted:
+    job, pp, lanes = costs.job, costs.job.layout.pp, lanes_of(group)
+    recompute = _base_modes(job)
+    group = {index: replace(replica, recompute=recompute) for index, replica in group.items()}
+    times = time_group(costs, group, lanes)
+    trains = any(replica.backward for replica in group.values())
+    if not trains or (job.device_bytes is None and not _ratio_is_given(job)):
+        return Fitted(group, lanes, times)
+
+    footprints = {index: Footprint(job, plan, replica) for index, replica in group.items()}
+    levels = [0] * pp
+    while True:  # recomputing changes the times, so the copies are chosen again until no rank needs more of it
+        ranks = {
+            index: [_Rank(costs, footprints[index], rank, lanes[index][rank], times[index][rank]) for rank in range(pp)]
+            for index in group
+        }
+        if _ratio_is_given(job):
+            for pipeline in ranks.values():
+                _spread_ratio(job, pipeline, recompute)
+        raised = list(levels)
+        for pipeline in ranks.values():
+            for rank, one in enumerate(pipeline):
+                raised[rank] = one.level_that_fits(raised[rank])
+        if raised == levels:
+            break
+        levels = raised
+        for one, level in zip(next(iter(ranks.values())), levels, strict=True):
+            recompute = one.modes(level, recompute)
+        group = {index: replace(replica, recompute=recompute) for index, replica in group.items()}
+        times = time_group(costs, group, lanes)
+
+    for index, pipeline in ranks.items():
+        chosen = [one.best(level) for one, level in zip(pipeline, levels, strict=True)]
+        if job.offload == "uniform" and job.offload_ratio is None:
+            common = max(chosen, key=lambda choice: choice.scale)
+            chosen = [one.like(common, own, level) for one, own, level in zip(pipeline, chosen, levels, strict=True)]
+        actions = tuple(
+            one.mover.insert(own, choice.copies) if len(choice.copies.nbytes) else own
+            for one, own, choice in zip(pipeline, group[index].actions, chosen, strict=True)
+        )
+        group[index] = replace(group[index], actions=actions)
+    return Fitted(group, lanes, times)
+
+
+class _Choice(NamedTuple):
+    copies: Copies = NO_COPIES
+    scale: float = 0.0  # under `uniform`, the ratio
+    hurried: bool = False
+
+
+class _Rank:
+    """One rank's options. At `level` n, its first n layers are balanced; past their count, the first ones are full."""
+
+    def __init__(self, costs: Costs, footprint: Footprint, rank: int, lane: Lane, times: Times) -> None:
+        self.job = job = costs.job
+        self.costs, self.footprint, self.lane, self.times = costs, footprint, lane, times
+        first, stages = costs.first_layer, footprint.plan.stages
+        self.layers = [n for s in range(rank, len(stages), job.layout.pp) for n in range(first[s], first[s + 1])]
+        self.top = 2 * len(self.layers) if job.recompute == "auto" else 0
+        budget = 2**62 if job.device_bytes is None else job.device_bytes
+        self.room = budget - static_bytes(job, rank, stages) - footprint.buffers(lane, posted_by_time(times))
+        self.automatic = job.offload != "none" and job.offload_ratio is None and job.host_bytes != 0
+        self.host_bytes = job.host_bytes or math.inf  # with a budget of 0, only a given ratio offloads
+        self.shares: Array | None = None  # of each fragment, where the user gives the ratio
+        self._found: dict[tuple[int, bool], _Choice | None] = {}
+
+    @cached_property
+    def mover(self) -> Mover:
+        return Mover(self.footprint, self.lane, self.times, self.costs.copy_per_byte)
+
+    def modes(self, level: int, others: tuple[str, ...] | None = None) -> tuple[str, ...]:
+        modes = list(others or _base_modes(self.job))
+        for place, layer in enumerate(self.layers[:level]):
+            modes[layer] = "full" if place < level - len(self.layers) else "balanced"
+        return tuple(modes)
+
+    def excess(self, level: int) -> Array:
+        """Bytes over the budget during each compute action, with nothing offloaded."""
+        change, extra = self.footprint.changes(self.modes(level), self.lane)
+        return np.cumsum(change) - change + extra - self.room
+
+    def _weights(self, level: int, excess: Array) -> tuple[Array, Array]:
+        """What each fragment's copy is in proportion to, and its limit."""
+        mover = self.mover
+        movable = mover.movable(self.modes(level))
+        if self.job.offload == "uniform":
+            return movable, mover.limit(movable)
+        crowded = np.cumsum(excess > 0)
+        helps = crowded[mover.used - 1] > crowded[mover.made]  # it is held while the rank is over its budget
+        return movable * helps * mover.lifetime / max(mover.lifetime.max(), 1e-30), mover.limit(movable)
+
+    def _given(self, level: int, shares: Array | float, hurried: bool = True) -> Copies:
+        movable = self.mover.movable(self.modes(level))
+        return self.mover.place(shares * movable, self.mover.limit(movable), hurried)
+
+    def _fits(self, copies: Copies, excess: Array) -> bool:
+        return bool((self.mover.gone(copies) >= excess).all()) and self.mover.host_peak(copies) <= self.host_bytes
+
+    def find(self, level: int, hurried: bool = False) -> _Choice | None:
+        """Copies that make the rank fit at that level, if there are any."""
+        if (level, hurried) not in self._found:
+            choice, excess = None, self.excess(level)
+            if self.shares is not None:
+                copies = self._given(level, self.shares)
+                choice = _Choice(copies) if self._fits(copies, excess) else None
+            elif not (excess > 0).any():
+                choice = _Choice()
+            elif self.automatic:
+                least = self.mover.least(excess, *self._weights(level, excess), self.host_bytes, hurried)
+                choice = _Choice(least[1], least[0], hurried) if least else None
+            self._found[level, hurried] = choice
+        return self._found[level, hurried]
+
+    def level_that_fits(self, lowest: int) -> int:
+        if lowest == self.top or self.find(lowest):
+            return lowest
+        return bisect_left(range(self.top), True, lowest + 1, key=lambda level: self.find(level) is not None)
+
+    def best(self, level: int) -> _Choice:
+        if choice := self.find(level) or self.find(level, hurried=True):
+            return choice
+        if self.shares is not None:
+            return _Choice(self._given(level, self.shares))
+        if self.automatic:
+            return _Choice(self.mover.most(*self._weights(level, self.excess(level)), self.host_bytes))
+        return _Choice()
+
+    def like(self, common: _Choice, own: _Choice, level: int) -> _Choice:
+        """The pipeline's one ratio, unless this rank fits only with its own."""
+        if common.scale == own.scale:
+            return own
+        copies = self._given(level, common.scale, common.hurried)
+        return common._replace(copies=copies) if self._fits(copies, self.excess(level)) else own
+
+
+def _spread_ratio(job: Job, pipeline: list[_Rank], recompute: tuple[str, ...]) -> None:
+    """Gives each fragment its share, so that the job's ratio of the pipeline's movable bytes leaves, if it can."""
+    ratio, movers = job.offload_ratio or 0.0, [one.mover for one in pipeline]
+    if job.offload == "uniform":
+        for one in pipeline:
+            one.shares = np.full(len(one.mover.made), ratio)
+        return
+    movable = [mover.movable(recompute) for mover in movers]
+    limits = [mover.limit(nbytes) for mover, nbytes in zip(movers, movable, strict=True)]
+    weights = [mover.lifetime * nbytes for mover, nbytes in zip(movers, movable, strict=True)]
+    target = ratio * sum(int(nbytes.sum()) for nbytes in movable)
+    for _ in range(2):  # the second round makes up for the fragments that the queues kept back
+        scale = _scale_for(target, np.concatenate(weights), np.concatenate(limits))
+        for one, weight, limit, nbytes in zip(pipeline, weights, limits, movable, strict=True):
+            copies = one.mover.place(scale * weight, limit, hurried=True)
+            one.shares = np.zeros(len(limit))
+            one.shares[copies.fragment] = copies.nbytes / nbytes[copies.fragment]
+            limit[one.shares == 0] = 0
+
+
+def _scale_for(target: float, weights: Array, limits: Array) -> float:
+    """The scale at which the sum of min(scale * weights, limits) is `target`, or as near as it comes."""
+    usable = (weights > 0) & (limits > 0)
+    if not usable.any():
+        return 0.0
+    order = np.argsort(limits[usable] / weights[usable])
+    weights, limits = weights[usable][order], limits[usable][order]
+    knees = limits / weights
+    totals = np.cumsum(limits) + knees * (weights.sum() - np.cumsum(weights))
+    return float(np.interp(target, np.append(0.0, totals), np.append(0.0, knees)))

@@ -1,0 +1,157 @@
+"""Runs the executor's own plan against the cost model: when each action runs, and what memory it takes.
+
+A step is the plan's actions, then the last gradient reductions, the optimiser, and the all-gather of the weights that
+the next step needs first. Only `step_seconds` is worked out at once; the rest is when first read.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from schedules.job import Job
+from schedules.lanes import OFFLOAD, RELOAD, Array, joint_groups, lanes_of
+from schedules.memory import Usage, rank_parameters, stage_parameters, static_bytes, usage
+from schedules.messages import is_forward_only, reduce_times
+from schedules.plan import Action, Op, Plan
+from schedules.timeline import Times, costs_of, time_group
+
+
+class Span(NamedTuple):
+    action: Action
+    start: float  # seconds from the step's start
+    stop: float
+
+
+class MemoryCurve(NamedTuple):
+    """One rank's bytes from each of `seconds` until the next."""
+
+    seconds: Array
+    activation_bytes: Array
+    host_bytes: Array
+
+
+class Simulation:
+    """Every table is indexed by [replica][pipeline rank]."""
+
+    def __init__(self, job: Job, plan: Plan) -> None:
+        self.job, self.plan = job, plan
+        self._costs = costs_of(job, plan)
+        self._lanes = lanes_of(plan.replicas)
+        self._timed = {
+            index: [lane.only(lane.is_compute | lane.is_copy) for lane in lanes] for index, lanes in self._lanes.items()
+        }
+        self._times: dict[int, list[Times]] = {}
+        for group in joint_groups(plan):
+            self._times.update(time_group(self._costs, group, self._timed))
+        stops = [times.stop.max(initial=0.0) for ranks in self._times.values() for times in ranks]
+        self.pipeline_seconds = float(max(stops, default=0.0))  # until the last compute action ends
+        self._reductions: list[Span] = []
+        self.step_seconds = self.pipeline_seconds if is_forward_only(plan) else self._with_update()
+
+    def _with_update(self) -> float:
+        job, costs, stages, pp = self.job, self._costs, self.plan.stages, self.job.layout.pp
+        wide = max(4, job.element_bytes)
+        timed = (pair for index in self._times for pair in zip(self._timed[index], self._times[index], strict=True))
+        ready = reduce_times(timed, len(stages)).tolist()
+        link_free = [0.0] * pp
+        for stage in reversed(range(len(stages))):
+            start = max(ready[stage], link_free[stage % pp])
+            link_free[stage % pp] = start + costs.over_replicas(wide * stage_parameters(job, stages, stage))
+            self._reductions.append(Span(Action(Op.REDUCE, stage), start, link_free[stage % pp]))
+        seconds = max(self.pipeline_seconds, *link_free)
+        if job.cluster.flops_only:
+            return seconds
+        if job.shape.tied and pp > 1:  # the first and last stages add up their gradients of the shared table
+            rows = job.shape.vocab * wide // (job.element_bytes * job.layout.replicas)
+            seconds += costs.hop(len(stages) - 1, rows)
+        seconds += max(costs.optimiser(rank_parameters(job, rank, stages)) for rank in range(pp))
+        if job.layout.world > 1:
+            seconds += costs.latency  # the gradient norm
+        return seconds + costs.over_replicas(job.element_bytes * stage_parameters(job, stages, 0))
+
+    def _spans(self, index: int, rank: int, wanted: Array) -> list[Span]:
+        lane, times = self._lanes[index][rank], self._times[index][rank]
+        among_timed = wanted[lane.is_compute | lane.is_copy]
+        actions = map(self.plan.replicas[index].actions[rank].__getitem__, np.flatnonzero(wanted).tolist())
+        return list(map(Span, actions, times.start[among_timed].tolist(), times.stop[among_timed].tolist()))
+
+    @cached_property
+    def spans(self) -> dict[int, list[list[Span]]]:
+        """The compute actions."""
+        return {
+            index: [self._spans(index, rank, lane.is_compute) for rank, lane in enumerate(lanes)]
+            for index, lanes in self._lanes.items()
+        }
+
+    @cached_property
+    def transfers(self) -> dict[int, list[list[Span]]]:
+        """OFFLOAD, RELOAD and REDUCE, which run beside the compute."""
+        return {
+            index: [
+                self._spans(index, rank, (lane.op == OFFLOAD) | (lane.op == RELOAD))
+                + [span for span in self._reductions if span.action.stage % len(lanes) == rank]
+                for rank, lane in enumerate(lanes)
+            ]
+            for index, lanes in self._lanes.items()
+        }
+
+    @cached_property
+    def busy_seconds(self) -> dict[int, list[float]]:
+        return {
+            index: [
+                float((times.stop - times.start)[lane.is_compute].sum())
+                for lane, times in zip(lanes, self._times[index], strict=True)
+            ]
+            for index, lanes in self._timed.items()
+        }
+
+    @cached_property
+    def _usage(self) -> dict[int, list[Usage]]:
+        copies = any(lane.is_copy.any() for lanes in self._timed.values() for lane in lanes)
+        return usage(self.job, self.plan, self._lanes, None if copies else self._times)
+
+    @cached_property
+    def peak_activation_bytes(self) -> dict[int, list[int]]:
+        """The most that a rank holds for backward, on the device, between two actions."""
+        return {index: [int(one.activations.max(initial=0)) for one in ranks] for index, ranks in self._usage.items()}
+
+    @cached_property
+    def peak_device_bytes(self) -> dict[int, list[int]]:
+        """With the weights, gradients, optimiser state, message buffers and an action's temporaries."""
+        static = [static_bytes(self.job, rank, self.plan.stages) for rank in range(self.job.layout.pp)]
+        return {
+            index: [int(one.device.max(initial=least)) for one, least in zip(ranks, static, strict=True)]
+            for index, ranks in self._usage.items()
+        }
+
+    @cached_property
+    def peak_host_bytes(self) -> dict[int, list[int]]:
+        return {index: [int(one.host.max(initial=0)) for one in ranks] for index, ranks in self._usage.items()}
+
+    @cached_property
+    def offloaded_bytes(self) -> dict[int, list[int]]:
+        """Copied to the host in the step; as many come back."""
+        return {
+            index: [int(lane.nbytes[lane.op == OFFLOAD].sum()) for lane in lanes]
+            for index, lanes in self._lanes.items()
+        }
+
+    @cached_property
+    def memory(self) -> dict[int, list[MemoryCurve]]:
+        return {index: [self._curve(index, rank) for rank in range(len(lanes))] for index, lanes in self._lanes.items()}
+
+    def _curve(self, index: int, rank: int) -> MemoryCurve:
+        lane, one = self._lanes[index][rank], self._usage[index][rank]
+        timed, times = self._timed[index][rank], self._times[index][rank]
+        queued = (timed.op == OFFLOAD) | (timed.op == RELOAD)  # these take memory when posted, not when they end
+        seconds = np.maximum.accumulate(np.where(queued, 0.0, times.stop))
+        keep = lane.is_compute | lane.is_copy
+        return MemoryCurve(np.append(0.0, seconds), np.append(0, one.activations[keep]), np.append(0, one.host[keep]))
+
+
+def simulate(job: Job, plan: Plan) -> Simulation:
+    """Takes a complete plan, or one with compute actions only."""
+    return Simulation(job, plan)

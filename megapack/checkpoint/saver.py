@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +19,7 @@ from megapack.checkpoint.folder import Progress
 from megapack.checkpoint.store import rectangles_of
 from megapack.checkpoint.tensors import Rectangle, write_rectangles
 from megapack.together import SharedError, on_first_rank, together
+from parallel.zero import Piece
 
 
 class Saver:
@@ -29,7 +29,7 @@ class Saver:
         self.run_dir, self.keep, self.group = run_dir, keep, group
         self._pending: Future[None] | None = None
 
-    def save(self, progress: Progress, pieces: Iterable[Any]) -> None:
+    def save(self, progress: Progress, pieces: Iterable[Piece]) -> None:
         """Start a checkpoint. The pieces may change as soon as this returns."""
         self.wait()
         copies = [

@@ -19,6 +19,7 @@ from megapack.checkpoint.folder import METADATA, Damaged, Progress
 from megapack.checkpoint.tensors import Rectangle, read_metadata, read_rectangles
 from megapack.errors import UserError
 from megapack.together import SharedError, on_first_rank, together
+from parallel.zero import Piece
 
 KINDS = ("master", "exp_avg", "exp_avg_sq")  # a parameter's tensors are saved as `<kind>.<its name>`
 
@@ -51,12 +52,12 @@ class Saved:
         read_rectangles(self.folder, self.metadata, list(wanted.values()))
         return {name: rectangle.values for name, rectangle in wanted.items()}
 
-    def restore(self, pieces: Iterable[Any]) -> None:
+    def restore(self, pieces: Iterable[Piece]) -> None:
         """Fill one rank's pieces of the optimiser, whatever layout wrote the checkpoint."""
         read_rectangles(self.folder, self.metadata, rectangles_of(pieces))
 
 
-def rectangles_of(pieces: Iterable[Any]) -> list[Rectangle]:
+def rectangles_of(pieces: Iterable[Piece]) -> list[Rectangle]:
     return [
         Rectangle(f"{kind}.{piece.name}", tuple(piece.shape), tuple(piece.offset), getattr(piece, kind))
         for piece in pieces
@@ -67,7 +68,7 @@ def rectangles_of(pieces: Iterable[Any]) -> list[Rectangle]:
 
 def open_latest(run_dir: str | os.PathLike[str]) -> Saved:
     """The latest whole checkpoint, for one process with no group. Damaged ones are named on stderr."""
-    candidates = folders.newest_first(Path(run_dir))
+    candidates = folders.newest_first(Path(run_dir).expanduser())
     saved, damaged = _first_whole(candidates, lambda folder: _damage(folder, 0, 1))
     if saved is None:
         raise UserError(f"run.dir={run_dir} holds no checkpoint. Name the folder of a run that has saved one.")

@@ -18,6 +18,8 @@ class TrainConfig:
     dry_run: bool = False
     fuse: bool | Literal["auto"] = "auto"
     timeout_seconds: PositiveFloat = 600.0
+    max_skipped_steps: PositiveInt = 5  # in a row
+    trace_step: PositiveInt | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class RunConfig:
 @dataclass(frozen=True)
 class CheckpointConfig:
     every: PositiveInt = 1000
+    keep: PositiveInt = 3
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,44 @@
+"""What may change between a checkpoint and the run that resumes it: anything but the model and the data."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path, PurePath
+from typing import Any
+
+from megapack.checkpoint.folder import Progress
+from megapack.config.load import to_dict
+from megapack.config.schema import Config
+from megapack.errors import UserError
+
+
+def check_resumable(config: Config, fingerprint: dict[str, Any], saved: Progress, run_dir: Path) -> None:
+    now = to_dict(config)
+    found = differences(_identity(saved.config["model"]), _identity(now["model"]), "model.")
+    what = "model" if found else "data"
+    if in_data := differences(saved.data, fingerprint, "the data's "):
+        found += differences(saved.config["data"], now["data"], "data.") + in_data
+    if found:
+        raise UserError(
+            f"run.dir={run_dir} holds a run with other {'data' if what == 'data' else 'model settings'}:\n  "
+            + "\n  ".join(found)
+            + f"\nTo resume it, undo the change; `--config {run_dir / 'config.yaml'}` gives its settings. "
+            "To start a new run, choose another run.dir. Nothing was overwritten."
+        )
+
+
+def differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> list[str]:
+    """A line for each value that differs. A key that one side lacks, as after an upgrade, does not count."""
+    found = []
+    for key in (key for key in now if key in before):
+        if isinstance(before[key], dict) and isinstance(now[key], dict):
+            found += differences(before[key], now[key], f"{prefix}{key}.")
+        elif (old := json.dumps(before[key])) != (new := json.dumps(now[key])):
+            found.append(f"{prefix}{key} was {old} and is now {new}")
+    return found
+
+
+def _identity(model: dict[str, Any]) -> dict[str, Any]:
+    """A pretrained model that has moved to another folder is the same model."""
+    name = model["from_pretrained"] and PurePath(model["from_pretrained"]).name
+    return model | {"kv_heads": model["kv_heads"] or model["heads"], "from_pretrained": name}

@@ -1,0 +1,53 @@
+"""A run's three logs behind one object: the display, metrics.jsonl and W&B. Only rank 0 writes them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from megapack.config.load import to_dict
+from megapack.config.schema import Config
+from megapack.train.display import Display
+from megapack.train.metrics import Metrics, MetricsFile
+from megapack.train.wandb_log import WandbLog
+
+
+class Log:
+    def __init__(self, config: Config, rank: int) -> None:
+        self.config = config
+        self._display = Display(config.train.steps) if rank == 0 else None
+        self._file: MetricsFile | None = None
+        self._wandb: WandbLog | None = None
+
+    def say(self, text: str) -> None:
+        if self._display:
+            self._display.say(text)
+
+    def begin(self, run_dir: Path, run_id: str, choices: dict[str, Any], done: int) -> None:
+        """Go on from `done` steps."""
+        if self._display:
+            self._file = MetricsFile(run_dir / "metrics.jsonl", done)
+            values = to_dict(self.config) | {"choices": choices}
+            self._wandb = WandbLog(self.config.wandb, run_id, run_dir, values, self.say)
+            self._display.begin(done)
+
+    def step(self, metrics: Metrics) -> None:
+        if self._file and self._wandb and self._display:
+            self._file.write(metrics)
+            self._wandb.write(metrics)
+            self._display.step(metrics)
+
+    def sync(self) -> None:
+        if self._file:
+            self._file.sync()
+
+    def __enter__(self) -> Log:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if self._display:
+            self._display.close()
+        if self._file:
+            self._file.close()
+        if self._wandb:
+            self._wandb.close(failed=failure is not None)

@@ -1,0 +1,68 @@
+"""What is measured of each step, and metrics.jsonl, which holds each step once."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megapack.checkpoint.files import writing
+from schedules.job import Job
+from schedules.plan import Slice
+
+Metrics = dict[str, Any]
+
+
+def speed(job: Job, lengths: Sequence[int], seconds: float) -> Metrics:
+    """MFU counts each document's own attention, and neither padding nor recomputation."""
+    tokens, pairs = sum(lengths), sum(Slice(0, 0, length).pairs for length in lengths)
+    peak_flops = job.layout.world * job.cluster.peak_tflops * 1e12
+    return {
+        "tokens": tokens,
+        "step_seconds": seconds,
+        "tokens_per_second": tokens / seconds,
+        "mfu": job.shape.model_flops(tokens, pairs) / seconds / peak_flops,
+    }
+
+
+class MetricsFile:
+    def __init__(self, path: Path, last_step: int) -> None:
+        """Drop the lines after `last_step`, since the run will take those steps again, and any line cut short."""
+        self.path = path
+        with writing(path):
+            self._file = path.open("ab", buffering=0)
+            end = kept = 0
+            with path.open("rb") as lines:
+                for line in lines:
+                    end += len(line)
+                    if _step_of(line) <= last_step:
+                        kept, unfinished = end, not line.endswith(b"\n")
+            self._file.truncate(kept)
+            if kept and unfinished:
+                self._file.write(b"\n")
+
+    def write(self, metrics: Metrics) -> None:
+        """JSON has no NaN or infinity, so those become null."""
+        plain = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
+        rest = f"{json.dumps(plain)}\n".encode()
+        with writing(self.path):
+            while rest:
+                rest = rest[self._file.write(rest) :]
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that after a power cut the file has every step that will not be taken again."""
+        with writing(self.path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return int(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return math.inf

@@ -1,0 +1,152 @@
+"""Plan steps ahead of training, in a process of its own: a thread would hold the GIL against kernel launches.
+
+The process imports no torch. It reads lengths from a pipe and writes plans to another, and it ends as soon as the
+first pipe closes, so it never outlives the rank that started it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from schedules.job import Job
+from schedules.memory import shortfall
+from schedules.plan import COMPUTE, Plan, PlanError
+from schedules.planner import plan_step
+from schedules.simulator import simulate
+
+if TYPE_CHECKING:
+    from megapack.data.stream import Step
+
+STEPS_AHEAD = 2
+
+
+class Planned(NamedTuple):
+    """One rank's view of a step."""
+
+    plan: Plan
+    seconds: float  # simulated, for this replica and those that it shares documents with
+    starts: dict[str, float]  # when each of this rank's actions is due in the simulation, by its printed form
+    problem: str | None = None  # why the step cannot run
+
+
+def plan_for_rank(job: Job, lengths: Sequence[int], train: bool, replica: int, pipeline_rank: int) -> Planned:
+    try:
+        plan = plan_step(job, lengths, replica, train=train)
+    except PlanError as error:
+        return Planned(Plan(tuple(lengths), job.layout.tp, (), {}), 0.0, {}, str(error))
+    simulation = simulate(job, plan)
+    simulated = {span.action: span.start for span in simulation.spans[replica][pipeline_rank]}
+    starts, due = {}, math.inf
+    for action in reversed(plan.replicas[replica].actions[pipeline_rank]):
+        due = simulated[action] if action.op in COMPUTE else due  # a message or copy counts as the next computation
+        starts[str(action)] = due
+    return Planned(plan, simulation.step_seconds, starts, shortfall(job, plan))
+
+
+class Planner:
+    def __init__(self, job: Job, replica: int, pipeline_rank: int) -> None:
+        theirs_in, self._requests = Pipe(duplex=False)
+        self._replies, theirs_out = Pipe(duplex=False)
+        descriptors = (theirs_in.fileno(), theirs_out.fileno())
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, *map(str, descriptors)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is for the rank, which needs its plans until it has saved
+        )
+        theirs_in.close()
+        theirs_out.close()
+        self._requests.send((job, replica, pipeline_rank))
+        self._tickets = itertools.count()
+        self._arrived: dict[int, Planned | str] = {}
+
+    def ahead(self, steps: Iterable[Step], train: bool = True) -> Iterator[tuple[Step, Planned]]:
+        """Each step with its plan. Planning starts at this call, and several of these streams may be open at once."""
+        asked = ((step, self._ask(step.lengths, train)) for step in steps)
+        waiting = deque(itertools.islice(asked, STEPS_AHEAD))
+
+        def answers() -> Iterator[tuple[Step, Planned]]:
+            while waiting:
+                step, ticket = waiting.popleft()
+                waiting.extend(itertools.islice(asked, 1))
+                yield step, self._answer(ticket)
+
+        return answers()
+
+    def close(self) -> None:
+        self._requests.close()
+        self._replies.close()
+        self.process.kill()
+        self.process.wait()
+
+    def _ask(self, lengths: Sequence[int], train: bool) -> int:
+        ticket = next(self._tickets)
+        try:
+            self._requests.send((ticket, lengths, train))
+        except OSError:
+            raise self._ended() from None
+        return ticket
+
+    def _answer(self, ticket: int) -> Planned:
+        try:
+            while ticket not in self._arrived:
+                self._arrived.update([self._replies.recv()])
+        except (EOFError, OSError):
+            raise self._ended() from None
+        answer = self._arrived.pop(ticket)
+        if isinstance(answer, str):
+            raise RuntimeError(f"the planning process failed:\n{answer}")
+        return answer
+
+    def _ended(self) -> RuntimeError:
+        return RuntimeError(f"the planning process ended with status {self.process.wait()}")
+
+
+def _serve(requests: Connection, replies: Connection) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process of a job
+    os.nice(5)  # where cores are short, use the time in which ranks wait
+    inbox: SimpleQueue[Any] = SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                inbox.put(requests.recv())
+        except (EOFError, OSError):
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    job, replica, pipeline_rank = inbox.get()
+    while True:
+        ticket, lengths, train = inbox.get()
+        answer: Planned | str
+        try:
+            answer = plan_for_rank(job, lengths, train, replica, pipeline_rank)
+        except Exception:
+            answer = f"{traceback.format_exc()}The documents' lengths were {list(lengths)}."
+        try:
+            replies.send((ticket, answer))
+        except OSError:
+            return
+
+
+if __name__ == "__main__":
+    from megapack.train import planning  # so that answers are pickled under the module's name, not as __main__'s
+
+    planning._serve(Connection(int(sys.argv[1]), writable=False), Connection(int(sys.argv[2]), readable=False))

@@ -1,0 +1,101 @@
+"""Everything that can be checked and chosen before a process group starts. It writes nothing to the run's folder.
+
+Each rank does this alone, so a mistake in config, data or layout ends it before it can wait for another.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megapack.checkpoint.folder import Damaged, Progress, newest_first, read_progress
+from megapack.config.job import make_job
+from megapack.config.load import to_dict
+from megapack.config.schema import Config
+from megapack.data.stream import Data, Step, open_data
+from megapack.engine.engine import pick_dtype
+from megapack.engine.optimizer import find_fused_adam
+from megapack.errors import UserError
+from megapack.hf.load import weight_reader
+from megapack.search.resolve import resolve_job
+from megapack.train import run_folder
+from megapack.train.changes import check_resumable
+from parallel.launch import local_budgets, pick_device
+from schedules.job import Job, Layout
+
+SAMPLED_STEPS = 4  # that the run-wide choices are made on
+CHOICES = ("schedule", "virtual_stages", "stages", "pack_tokens", "asymmetric")
+LAYOUT_SECTIONS = ("parallel", "pack", "schedule", "memory", "cluster")
+
+
+@dataclass(frozen=True)
+class Preflight:
+    device: torch.device
+    data: Data
+    job: Job  # this rank's proposal
+    settings: dict[str, Any]  # all that the choices in `job` depend on, apart from the model and the data
+
+
+def preflight(config: Config) -> Preflight:
+    if config.train.trace_step and config.train.trace_step > config.train.steps:
+        raise UserError(
+            f"train.trace_step={config.train.trace_step} is past train.steps={config.train.steps}. Lower it."
+        )
+    run_dir = Path(config.run.dir).expanduser() if config.run.dir else None
+    run_folder.check_usable(run_dir or Path("runs", "new"))
+    device = pick_device(config.train.device)
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise UserError("train.device=cuda, but torch finds no CUDA device. Use train.device=cpu, or a CUDA build.")
+        torch.cuda.set_device(device)  # or every rank's first query would leave a context on device 0
+    dtype = pick_dtype(config.train.dtype, device)
+    element_bytes = dtype.itemsize
+    find_fused_adam(config.optim.impl, device, dtype)
+    if config.model.from_pretrained and not (run_dir and newest_first(run_dir)):
+        weight_reader(config.model)  # downloads and checks the weights, while no timeout runs
+    data = open_data(config.data, config.model.vocab, config.train.seed)
+
+    world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    budgets = local_budgets(device)
+    values = to_dict(config)
+    settings = {section: values[section] for section in LAYOUT_SECTIONS}
+    settings |= {"world": world, "element_bytes": element_bytes, "gib": [size and size >> 30 for size in budgets]}
+
+    if run_dir:
+        record = run_folder.read_record(run_dir)
+        if saved := _latest_progress(run_dir):
+            check_resumable(config, data.fingerprint, saved, run_dir)
+            if record.settings == settings:
+                job = make_job(config, Layout(**record.choices["layout"]), element_bytes, *budgets)
+                chosen = {name: record.choices[name] for name in CHOICES} | {"stages": tuple(record.choices["stages"])}
+                return Preflight(device, data, dataclasses.replace(job, **chosen), settings)
+    sample = [step.lengths for step in itertools.islice(steps_from(data, data.start), SAMPLED_STEPS)]
+    return Preflight(device, data, resolve_job(config, sample, world, element_bytes, *budgets), settings)
+
+
+def choices_of(job: Job) -> dict[str, Any]:
+    return {"layout": dataclasses.asdict(job.layout)} | {name: getattr(job, name) for name in CHOICES}
+
+
+def steps_from(data: Data, position: Sequence[int]) -> Iterator[Step]:
+    while True:
+        yield (step := data.step(position))
+        position = step.next_position
+
+
+def _latest_progress(run_dir: Path) -> Progress | None:
+    """Damage is passed over here: the ranks look for it together, in all the files, once they have met."""
+    for folder in newest_first(run_dir):
+        try:
+            return read_progress(folder)
+        except Damaged:
+            continue
+    return None

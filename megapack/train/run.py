@@ -1,0 +1,193 @@
+"""From a config to a Run that is ready for its next step, new or resumed.
+
+    preflight (alone) -> meet -> agree on a job -> claim run.dir -> find a checkpoint -> engine -> weights -> logs
+
+Nothing in run.dir is replaced until the checkpoint has loaded on every rank.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from megapack.checkpoint.files import writing
+from megapack.checkpoint.folder import Progress, remove_drafts, set_aside
+from megapack.checkpoint.saver import Saver
+from megapack.checkpoint.store import Saved, find_latest
+from megapack.config.load import to_dict
+from megapack.config.schema import Config
+from megapack.data.stream import Data, Step
+from megapack.engine.engine import Engine
+from megapack.hf.load import weight_reader
+from megapack.search.resolve import describe
+from megapack.together import SharedError, gather, on_first_rank, together
+from megapack.train import run_folder
+from megapack.train.changes import check_resumable, differences
+from megapack.train.config import RunConfig
+from megapack.train.log import Log
+from megapack.train.planning import Planned, Planner
+from megapack.train.preflight import Preflight, choices_of, preflight, steps_from
+from megapack.train.signals import StopSignal
+from megapack.train.watchdog import Watchdog
+from parallel.launch import start
+from parallel.mesh import Mesh
+from schedules.job import Job
+
+BACKSTOP_SECONDS = 60.0  # torch's own timeouts come this much after the watchdog's, which explains more
+
+
+@dataclass
+class Run:
+    config: Config
+    folder: Path
+    job: Job
+    data: Data
+    engine: Engine
+    planner: Planner
+    upcoming: Iterator[tuple[Step, Planned]]  # to the end of the run
+    ranks: dist.ProcessGroup  # all of them, on gloo
+    saver: Saver
+    log: Log
+    watchdog: Watchdog
+    signal: StopSignal
+    step: int  # the last one taken
+    position: tuple[int, ...]  # of the next step in the data
+    saved_step: int
+
+    def save(self, wait: bool = False) -> None:
+        """Start a checkpoint of the last step, unless it has one."""
+        if self.step > self.saved_step:
+            self.watchdog.enter(f"saving step {self.step}")
+            self.log.sync()
+            optimizer, values = self.engine.optimizer, to_dict(self.config)
+            self.saver.save(
+                Progress(self.step, optimizer.steps, self.position, self.data.fingerprint, values), optimizer.pieces()
+            )
+            self.saved_step = self.step
+        if wait:
+            self.watchdog.enter(f"writing the checkpoint of step {self.step}")
+            self.saver.wait()
+
+
+@contextmanager
+def open_run(config: Config) -> Iterator[Run]:
+    """Uses the default process group if there is one. Otherwise it starts one, and ends it afterwards."""
+    checked = preflight(config)
+    timeout = config.train.timeout_seconds
+    with ExitStack() as groups:
+        if not dist.is_initialized():
+            start(checked.device, timeout + BACKSTOP_SECONDS)
+            groups.callback(dist.destroy_process_group)
+        lifeline, ranks = (groups.enter_context(_gloo_group(timeout + BACKSTOP_SECONDS)) for _ in range(2))
+        watchdog = groups.enter_context(closing(Watchdog(lifeline, timeout)))
+        # The inner guard acts before any clean-up, which may wait for other ranks. The outer one covers the clean-up.
+        with watchdog.guard(), ExitStack() as resources, watchdog.guard():
+            yield _start(config, checked, ranks, watchdog, resources)
+
+
+def _start(
+    config: Config, checked: Preflight, ranks: dist.ProcessGroup, watchdog: Watchdog, resources: ExitStack
+) -> Run:
+    """The group `ranks` serves the start, and then passes to the thread that writes checkpoints."""
+    data, timeout = checked.data, config.train.timeout_seconds
+    job, settings = _agree(config, checked, ranks)
+    folder = _claim_folder(config, ranks, resources)
+    config = dataclasses.replace(config, run=RunConfig(str(folder)))
+    log = resources.enter_context(Log(config, ranks.rank()))
+    log.say(f"Run: {folder}\nModel: {job.shape.parameters:,} parameters\nData: {data.description}")
+    log.say(f"Layout: {job.layout.world} x {checked.device.type}, {describe(job)}")
+
+    watchdog.enter("checking the checkpoints")
+    saved, damaged = find_latest(folder, ranks)
+    if saved:
+        on_first_rank(lambda: check_resumable(config, data.fingerprint, saved.progress, folder), ranks)
+    done, position = (saved.step, saved.progress.position) if saved else (0, data.start)
+
+    watchdog.enter("building the model")
+    layout = job.layout
+    mesh = Mesh(layout.tp, layout.replicas, layout.pp, checked.device, job.shape.kv_heads, timeout + BACKSTOP_SECONDS)
+    planner = resources.enter_context(closing(Planner(job, mesh.replica, mesh.pp.rank)))
+    upcoming = planner.ahead(itertools.islice(steps_from(data, position), max(config.train.steps - done, 0)))
+    engine = Engine(config, job, mesh)
+    watchdog.action = lambda: engine.current_action
+    watchdog.enter("loading the weights")
+    _load(engine, config, saved, ranks)
+
+    def take_over() -> None:
+        with writing(folder):
+            remove_drafts(folder)
+            for path, damage in damaged.items():
+                log.say(f"Warning: {damage}. It is now {set_aside(path).name}.")
+        if saved:
+            changed = differences(saved.config, to_dict(config))
+            log.say(f"Resuming after step {done}" + "".join(f"; {change}" for change in changed))
+        if done < config.train.steps:
+            record = run_folder.read_record(folder)._replace(settings=settings, choices=choices_of(job))
+            run_folder.write_record(folder, record, config)
+            log.begin(folder, record.id, record.choices, done)
+
+    watchdog.enter("opening the logs")
+    signal = resources.enter_context(closing(StopSignal()))
+    on_first_rank(take_over, ranks)
+    saver = Saver(folder, config.checkpoint.keep, ranks)
+    resources.callback(saver.wait)
+    host = mesh.host.handle
+    assert host is not None
+    return Run(
+        config, folder, job, data, engine, planner, upcoming, host, saver, log, watchdog, signal, done, position, done
+    )
+
+
+@contextmanager
+def _gloo_group(timeout_seconds: float) -> Iterator[dist.ProcessGroup]:
+    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+    try:
+        yield group
+    finally:
+        dist.destroy_process_group(group)
+
+
+def _agree(config: Config, checked: Preflight, ranks: dist.ProcessGroup) -> tuple[Job, dict[str, Any]]:
+    """Plans must match, so all ranks take one job: that of the rank with the least memory."""
+    launch = to_dict(config) | {"the data": checked.data.fingerprint}
+    first = on_first_rank(lambda: launch, ranks)
+    for rank, found in enumerate(gather(differences(first, launch), ranks)):
+        if found := [line for line in found if not line.startswith(("data.path ", "data.cache_dir ", "wandb."))]:
+            listed = "; ".join(found).replace(" was ", " is ").replace(" and is now ", " on rank 0 but ")
+            raise SharedError(f"rank {rank} was launched with other settings: {listed}. Use one command on all nodes.")
+    proposals = gather((checked.job, checked.settings), ranks)
+    job, settings = min(proposals, key=lambda proposal: (proposal[0].device_bytes or 0, proposal[0].host_bytes or 0))
+    least_host = min(proposals, key=lambda proposal: proposal[0].host_bytes or 0)[0].host_bytes
+    return dataclasses.replace(job, host_bytes=least_host), settings
+
+
+def _claim_folder(config: Config, ranks: dist.ProcessGroup, resources: ExitStack) -> Path:
+    def claim() -> tuple[Path, str]:
+        folder = run_folder.create(config.run.dir)
+        lock, owner = run_folder.claim(folder)
+        resources.enter_context(lock)
+        return folder, owner
+
+    folder, owner = on_first_rank(claim, ranks)
+    if ranks.size() > 1:
+        together(lambda: ranks.rank() and run_folder.check_shared(folder, owner, config.train.timeout_seconds), ranks)
+    return folder
+
+
+def _load(engine: Engine, config: Config, saved: Saved | None, ranks: dist.ProcessGroup) -> None:
+    if saved:
+        together(lambda: saved.restore(engine.optimizer.pieces()), ranks)
+        engine.optimizer.steps = saved.progress.optimizer_steps
+        engine.optimizer.publish()
+    elif config.model.from_pretrained:
+        engine.fill(weight_reader(config.model))
+    else:
+        engine.initialise()

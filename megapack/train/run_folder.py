@@ -1,0 +1,136 @@
+"""A run's folder: whose it is, and what it remembers apart from checkpoints and metrics.
+
+config.yaml   the resolved config of the latest launch; `--config` reads it
+run.json      the run's id, its run-wide choices, and the settings that they were made for
+.lock         locked by rank 0 while the run trains, and so free again however that process ends
+"""
+
+from __future__ import annotations
+
+import fcntl
+import itertools
+import json
+import os
+import socket
+import time
+import uuid
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from megapack.checkpoint.files import replacing, writing
+from megapack.checkpoint.folder import newest_first
+from megapack.config.load import save_config
+from megapack.config.schema import Config
+from megapack.errors import UserError
+
+FORMAT_VERSION = 1
+LOCK_WAIT_SECONDS = 5.0  # for the ranks of a run that has just been killed to end
+SHARING_WAIT_SECONDS = 75.0  # NFS may cache a folder's contents for a minute
+
+
+class Record(NamedTuple):
+    id: str
+    settings: dict[str, Any]
+    choices: dict[str, Any]
+
+
+def read_record(run_dir: Path) -> Record:
+    """An empty one, with a new id, for a new run."""
+    path = run_dir / "run.json"
+    try:
+        values = json.loads(path.read_bytes())
+        if (version := values.pop("version")) != FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, and this megapack reads {FORMAT_VERSION}. Upgrade it."
+            )
+        return Record(**values)
+    except FileNotFoundError:
+        return Record(uuid.uuid4().hex[:12], {}, {})
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} cannot be read. Delete it: the run then resumes as a new W&B run.") from None
+
+
+def write_record(run_dir: Path, record: Record, config: Config) -> None:
+    with replacing(run_dir / "run.json") as draft:
+        draft.write_text(json.dumps({"version": FORMAT_VERSION, **record._asdict()}, indent=1) + "\n", encoding="utf-8")
+    with replacing(run_dir / "config.yaml") as draft:
+        save_config(config, draft)
+
+
+def check_usable(run_dir: Path) -> None:
+    """Refuse a folder that cannot be written, that another run is using, or whose files are somebody else's."""
+    nearest = next(path for path in (run_dir, *run_dir.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"run.dir={run_dir} cannot be used: {nearest} is not a folder that you may write to.")
+    if (run_dir / ".lock").exists():
+        with writing(run_dir / ".lock"), (run_dir / ".lock").open(encoding="utf-8") as lock:
+            _lock(lock, fcntl.LOCK_SH, run_dir)
+    if not (run_dir / "run.json").exists() and not newest_first(run_dir):
+        for name in ("config.yaml", "metrics.jsonl"):
+            if (run_dir / name).exists():
+                raise UserError(
+                    f"run.dir={run_dir} is not a run's folder, and its {name} would be lost. Choose another."
+                )
+
+
+def create(asked: str | None) -> Path:
+    """The folder that the user named, or a new one under runs/."""
+    with writing(Path(asked or "runs")):
+        if asked:
+            Path(asked).expanduser().mkdir(parents=True, exist_ok=True)
+            return Path(asked).expanduser()
+        Path("runs").mkdir(exist_ok=True)
+        now = time.strftime("%Y-%m-%d_%H-%M-%S")
+        for count in itertools.count(1):
+            path = Path("runs", now if count == 1 else f"{now}_{count}")
+            try:
+                path.mkdir()
+                break
+            except FileExistsError:
+                continue
+        return path
+
+
+def claim(run_dir: Path) -> tuple[IO[str], str]:
+    """Lock the folder until the returned file is closed. Also returns what was written in that file."""
+    owner = f"process {os.getpid()} on {socket.gethostname()}, since {time.strftime('%Y-%m-%d %H:%M:%S')}"
+    with writing(run_dir / ".lock"):
+        lock = (run_dir / ".lock").open("a+", encoding="utf-8")
+        try:
+            _lock(lock, fcntl.LOCK_EX, run_dir)
+            lock.truncate(0)
+            os.write(lock.fileno(), owner.encode())
+            os.fsync(lock.fileno())
+        except BaseException:
+            lock.close()
+            raise
+    return lock, owner
+
+
+def check_shared(run_dir: Path, owner: str, timeout_seconds: float) -> None:
+    """Refuse a folder that is not the one that rank 0 claimed, which would scatter each checkpoint over nodes."""
+    deadline = time.monotonic() + min(SHARING_WAIT_SECONDS, timeout_seconds / 2)
+    while time.monotonic() < deadline:
+        try:
+            if (run_dir / ".lock").read_text(encoding="utf-8") == owner:
+                return
+        except OSError:
+            pass
+        time.sleep(0.2)
+    raise UserError(
+        f"run.dir={run_dir} on {socket.gethostname()} is not the folder that rank 0 has. "
+        "Put run.dir on a file system that all nodes share."
+    )
+
+
+def _lock(lock: IO[str], kind: int, run_dir: Path) -> None:
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return fcntl.flock(lock, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.05)
+        except OSError:  # a file system without locks, as some Lustre mounts are
+            return None
+    lock.seek(0)
+    raise UserError(f"run.dir={run_dir} is in use by {lock.read()}. Stop that run, or choose another run.dir.")

@@ -1,0 +1,78 @@
+"""One W&B run for a run's whole life, resumes included. It never prompts, and with no key or server it logs offline."""
+
+from __future__ import annotations
+
+import netrc
+import os
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from megapack.train.config import WandbConfig
+from megapack.train.metrics import Metrics
+
+
+class WandbLog:
+    def __init__(
+        self, options: WandbConfig, run_id: str, run_dir: Path, config: dict[str, Any], say: Callable[[str], None]
+    ) -> None:
+        self._run: Any = None
+        if (options.mode or os.environ.get("WANDB_MODE")) == "disabled":
+            return
+        import wandb  # takes a second
+
+        def start(mode: str) -> Any:
+            return wandb.init(
+                project=options.project,
+                entity=options.entity,
+                name=options.name or run_dir.resolve().name,
+                id=run_id,
+                resume=None if mode == "offline" else "allow",
+                dir=run_dir,
+                config=config,
+                allow_val_change=True,
+                mode=mode,
+                settings=wandb.Settings(silent=True, console="off"),
+            )
+
+        defaults = wandb.setup().settings  # from the environment, and from `wandb offline` and the like
+        mode, reason = options.mode or defaults.mode, ""
+        if mode == "disabled":
+            return
+        if mode not in ("offline", "dryrun"):
+            try:
+                self._run = start(mode) if _has_key(defaults) else None
+                reason = ", since there is no key (`wandb login` sets one)"
+            except wandb.Error as error:
+                reason = f", since it could not start online ({error})"
+        if self._run:
+            say(f"W&B: {self._run.url}")
+        else:
+            self._run = start("offline")
+            say(f"W&B: offline{reason}. To upload: wandb sync {shlex.quote(str(run_dir))}/wandb/offline-run-*")
+        # W&B's own step cannot go back, and a resumed run's does.
+        self._run.define_metric("step", hidden=True)
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, metrics: Metrics) -> None:
+        """Of a list by rank, the largest."""
+        if self._run:
+            self._run.log({key: max(value) if isinstance(value, list) else value for key, value in metrics.items()})
+
+    def close(self, failed: bool) -> None:
+        if self._run:
+            self._run.finish(exit_code=int(failed))
+
+
+def _has_key(settings: Any) -> bool:
+    """Whether W&B would find a key, and so would not ask for one."""
+    if settings.api_key or settings.identity_token_file or os.environ.get("WANDB_API_KEY"):
+        return True
+    try:
+        logins = netrc.netrc(os.path.expanduser(os.environ.get("NETRC") or "~/.netrc"))
+    except (OSError, netrc.NetrcParseError):
+        return False
+    server = urlsplit(settings.base_url)
+    return any(logins.hosts.get(host, (None,))[-1] for host in (server.netloc, server.hostname or ""))

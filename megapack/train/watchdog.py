@@ -1,0 +1,164 @@
+"""When one rank fails, end them all within seconds, and show the cause once on each node.
+
+A rank that waits inside NCCL cannot be interrupted and is not told that its peer has gone. So each rank has a thread
+that needs nothing from the main one. It posts the rank's status to the rendezvous store, and ends the process when a
+verdict is posted there. The first verdict stands. It comes from one of three places:
+
+    an exception     the rank that met it
+    a dead process   the next rank, whose idle gloo connection to it breaks
+    a timeout        any rank that stood still for that long, from everybody's status
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from megapack.errors import UserError
+from megapack.together import SharedError, on_first_rank
+from megapack.train.stalls import Status, explain_stall
+
+TICK_SECONDS = 0.25
+GRACE_SECONDS = 1.5  # for every rank's thread to have run
+FOREVER = timedelta(days=3650)
+
+
+class Watchdog:
+    """Every rank makes one, and then the same calls to `enter`. It takes the gloo group `lifeline` for itself."""
+
+    def __init__(self, lifeline: dist.ProcessGroup, timeout_seconds: float) -> None:
+        self.lifeline, self.timeout_seconds = lifeline, timeout_seconds
+        self.rank, self.world = lifeline.rank(), lifeline.size()
+        self.action: Callable[[], str] = str  # the engine's current action, once there is an engine
+        self._phase: tuple[int, str, Mapping[str, float]] = (0, "starting", {})
+        self._main_thread, self._parent = threading.get_ident(), os.getppid()
+        self._closed, self._ending = threading.Event(), threading.Lock()
+        # A store outlives a restart by torchrun, hence the prefix. The main thread may block on the original.
+        prefix = on_first_rank(lambda: f"watchdog/{uuid.uuid4().hex}", lifeline)
+        self._store = dist.PrefixStore(prefix, lifeline.get_group_store().clone())
+        self._post(self._status(0))
+        dist.barrier(lifeline)
+        self._threads = [threading.Thread(target=task, daemon=True) for task in (self._watch, self._hold_lifeline)]
+        for thread in self._threads:
+            thread.start()
+
+    def enter(self, doing: str, starts: Mapping[str, float] | None = None) -> None:
+        """Begin the run's next phase. `starts` gives the simulated time of each action that the engine runs in it."""
+        self._phase = (self._phase[0] + 1, doing, starts or {})
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """End all ranks on an exception that the others may not have met. Any other is raised as usual."""
+        try:
+            yield
+        except BaseException as error:
+            if self.world == 1 or isinstance(error, SharedError):
+                raise
+            if isinstance(error, UserError):
+                self._end_all(str(error), 2)
+            where = f"rank {self.rank} on {socket.gethostname()} failed in {self._status(0).doing}"
+            time.sleep(GRACE_SECONDS)  # if this is only the echo of a peer's death, that verdict comes first
+            self._end_all(f"{where}:\n{traceback.format_exc().rstrip()}", 1)
+
+    def close(self) -> None:
+        """Return once every rank has come this far."""
+        if self.world > 1:
+            self.enter("finishing")
+            with self.guard():
+                self._store.add("finished", 1)
+                while self._store.add("finished", 0) < self.world:
+                    time.sleep(TICK_SECONDS / 10)
+                self._closed.set()
+                self._threads[0].join()
+                dist.send(torch.zeros(1), (self.rank + 1) % self.world, self.lifeline)
+                self._threads[1].join()
+                dist.barrier(self.lifeline)  # rank 0 may host the store: it stays until nobody reads from it
+        self._closed.set()
+
+    def _hold_lifeline(self) -> None:
+        if self.world == 1:
+            return
+        previous = (self.rank - 1) % self.world
+        try:
+            goodbye = dist.irecv(torch.zeros(1), previous, self.lifeline)
+            assert goodbye is not None
+            goodbye.wait(FOREVER)
+        except RuntimeError:
+            who = f"rank {previous} died"
+            with suppress(RuntimeError):
+                last = self._statuses()[previous]
+                who = f"rank {previous} on {last.host} died in {last.doing}"
+            self._end_all(f"{who}. It was killed or it crashed; the usual cause is a lack of host memory.", 1)
+
+    def _watch(self) -> None:
+        beat, moved, place = 0, 0, None  # time is counted in beats, so a suspended job does not time out on waking
+        try:
+            while not self._closed.wait(TICK_SECONDS):
+                if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self._parent:
+                    self._end_all(f"the torchrun of rank {self.rank} on {socket.gethostname()} was killed.", 1)
+                if self.world == 1:
+                    continue
+                beat += 1
+                self._post(status := self._status(beat))
+                if self._store.check(["verdict"]):
+                    self._end_all("another rank failed.", 1)
+                if place != (status.phase, status.doing):
+                    moved, place = beat, (status.phase, status.doing)
+                elif (beat - moved) * TICK_SECONDS >= self.timeout_seconds:
+                    self._end_all(self._explain_stall(), 1)
+        except dist.DistError:
+            self._end_all("lost contact with the first node. The cause is in the log of that node.", 1)
+        except Exception:  # such as a device fault, which asking for the current action brings to light
+            self._end_all(f"rank {self.rank} failed in {self._phase[1]}:\n{traceback.format_exc().rstrip()}", 1)
+
+    def _explain_stall(self) -> str:
+        before = self._statuses()
+        time.sleep(GRACE_SECONDS)
+        statuses = self._statuses()
+        silent = [rank for rank in range(self.world) if statuses[rank].beat == before[rank].beat and rank != self.rank]
+        return explain_stall(statuses, silent, self.timeout_seconds)
+
+    def _status(self, beat: int) -> Status:
+        phase, doing, starts = self._phase
+        action = self.action() if starts else ""
+        frame = sys._current_frames()[self._main_thread]
+        line = f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+        due = starts.get(action, math.inf) if action else -1.0
+        return Status(beat, phase, due, f"{doing}, action {action}" if action else doing, socket.gethostname(), line)
+
+    def _post(self, status: Status) -> None:
+        self._store.set(f"status/{self.rank}", json.dumps(status))
+
+    def _statuses(self) -> list[Status]:
+        values = self._store.multi_get([f"status/{rank}" for rank in range(self.world)])
+        return [Status(*json.loads(value)) for value in values]
+
+    def _end_all(self, message: str, exit_status: int) -> NoReturn:
+        """Post this verdict unless there is one, show the one that stands, and exit without waiting for any thread."""
+        self._ending.acquire()
+        try:
+            show = os.environ.get("LOCAL_RANK", "0") == "0"
+            with suppress(RuntimeError):
+                verdict = self._store.compare_set("verdict", "", json.dumps([message, exit_status]))
+                message, exit_status = json.loads(verdict)
+                show = self._store.add(f"shown/{os.environ.get('GROUP_RANK', socket.gethostname())}", 1) == 1
+            if show:
+                start = "\n" if sys.stderr.isatty() else ""  # below the progress bar
+                print(f"{start}megapack: error: {message}", file=sys.stderr, flush=True)
+            time.sleep(GRACE_SECONDS)  # the store may end with this node, and the others have yet to read it
+        finally:
+            os._exit(exit_status)

@@ -1,0 +1,176 @@
+"""Chooses a group's packs: how many, and how far long documents are mixed with short ones.
+
+Mixing evens out the packs, which shrinks the pipeline's bubble, but it makes slices thinner and holds long documents
+for longer. So a few allowances of attention are tried, and the cost model picks one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+from schedules.costs import Costs, Work
+from schedules.equal_cost import tied_runs
+from schedules.job import Job
+from schedules.plan import Op, Pack
+from schedules.replicas import Group, thinnest_slice
+from schedules.sharing import Recipe, pack_group
+
+ALLOWANCES = (math.inf, 2.2, 1.7, 1.35, 1.1)  # of a pack's attention, in multiples of the mean; the first never mixes
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A group's packs, by replica, in the order that they run. All replicas have as many; some may be empty."""
+
+    forward: list[list[Pack]]
+    backward: list[list[Pack]]
+    costs: Costs
+
+    @property
+    def count(self) -> int:
+        return len(self.forward[0])
+
+    @cached_property
+    def forward_work(self) -> list[list[Work]]:
+        return [[self.costs.work(pack) for pack in packs] for packs in self.forward]
+
+    @cached_property
+    def backward_work(self) -> list[list[Work]]:
+        return [[self.costs.work(pack) for pack in packs] for packs in self.backward]
+
+    @cached_property
+    def needs(self) -> list[int]:
+        """For each backward pack, how many forward packs must be over before it starts."""
+        last: dict[int, int] = {}
+        for index, packs in enumerate(zip(*self.forward, strict=True)):
+            last.update((piece.document, index + 1) for pack in packs for piece in pack.slices)
+        needs = [
+            max((last[piece.document] for pack in packs for piece in pack.slices), default=1)
+            for packs in zip(*self.backward, strict=True)
+        ]
+        return list(accumulate(needs, max))
+
+    @cached_property
+    def lag(self) -> int:
+        """Packs that forward must keep ahead of backward, beyond the one that they have in common."""
+        return max(0, *(need - 1 - index for index, need in enumerate(self.needs)))
+
+    @cached_property
+    def _rows_before(self) -> list[list[list[int]]]:
+        return [
+            [[0, *accumulate(work.rows for work in works)] for works in both]
+            for both in zip(self.forward_work, self.backward_work, strict=True)
+        ]
+
+    def held(self, forward: int, backward: int) -> int:
+        """Most rows that a replica holds when so many packs of each pass are over."""
+        return max(taken[forward] - freed[backward] for taken, freed in self._rows_before)
+
+    @cached_property
+    def least_held(self) -> int:
+        """The peak of rows held, under the leanest order."""
+        return max(self.held(need, index) for index, need in enumerate(self.needs))
+
+    def layer_seconds(self, op: Op) -> list[float]:
+        """Of each pack in one layer, on the slowest replica."""
+        costs, works = self.costs, self.forward_work if op is Op.FORWARD else self.backward_work
+        return [max(costs.layer(op, work, costs.mode) for work in slot) for slot in zip(*works, strict=True)]
+
+    def estimate(self) -> float:
+        """One layer's seconds in the step: its work, and a bubble as long as the slowest packs make it."""
+        job = self.costs.job
+        depth = (job.layout.pp - 1) / (job.virtual_stages or 1)
+        return sum(
+            sum(seconds) + depth * max(seconds) for seconds in map(self.layer_seconds, (Op.FORWARD, Op.BACKWARD))
+        )
+
+
+def choose_packing(job: Job, lengths: Sequence[int], group: Group, count: int, limit: int | None) -> Packing:
+    """At least `count` packs, none over `job.pack_tokens`, that can run holding at most `limit` rows."""
+    costs = Costs(job)
+    for more in (1, 2, 4):
+        packing = _best_mix(costs, lengths, group, count * more, limit)
+        if limit is None or packing.least_held <= limit:
+            return packing
+    # Equal packs would tie too many documents together. Packs are then equal only within each wave.
+    assert job.pack_tokens
+    waves = [
+        _best_mix(costs, lengths, wave, -(-max(wave.rows(lengths, job.layout.tp)) // job.pack_tokens), limit)
+        for wave in _waves(lengths, group, job.layout.tp, limit or 0)
+    ]
+    members = range(len(group.replicas))
+    forward = [[pack for wave in waves for pack in wave.forward[member]] for member in members]
+    return Packing(forward, [[pack for wave in waves for pack in wave.backward[member]] for member in members], costs)
+
+
+def _best_mix(costs: Costs, lengths: Sequence[int], group: Group, count: int, limit: int | None) -> Packing:
+    job, align = costs.job, costs.job.layout.tp
+    rows = group.rows(lengths, align)
+    sizes = [lengths[document] for documents in (group.shared, *group.private) for document in documents]
+    keys = sum(size * size for size in sizes) / (2 * sum(rows))
+    weights = (
+        costs.per_row[Op.FORWARD] / costs.per_pair[Op.FORWARD],
+        costs.per_row[Op.BACKWARD] / costs.per_pair[Op.BACKWARD],
+    )
+    count = min(count, max(rows) // align)
+    recipe = Recipe(
+        align, count, bool(job.asymmetric), thinnest_slice(costs), math.inf, weights if job.balance == "flops" else None
+    )
+    mixes = job.layout.pp > 1 and max(sizes) * count > max(rows)
+    candidates = [
+        _pack(costs, lengths, group, replace(recipe, keys=allowance * keys))
+        for allowance in (ALLOWANCES if mixes else ALLOWANCES[:1])
+    ]
+
+    def crowding(packing: Packing) -> int:
+        """Rows by which the limit keeps the pipeline from filling."""
+        return max(0, packing.least_held + job.layout.pp * max(rows) // count - limit) if limit else 0
+
+    return min(candidates, key=lambda packing: (crowding(packing), packing.estimate()))
+
+
+def _pack(costs: Costs, lengths: Sequence[int], group: Group, recipe: Recipe) -> Packing:
+    """Follows the recipe, with more packs if one comes out too large: equal costs, or odd shared rows, can do that."""
+    most = costs.job.pack_tokens
+    assert most
+    while True:
+        forward, backward = pack_group(lengths, group, recipe)
+        if not recipe.asymmetric:
+            documents = [
+                {piece.document for pack in slot for piece in pack.slices} for slot in zip(*forward, strict=True)
+            ]
+            order = [index for run in tied_runs(documents) for index in reversed(run)]
+            backward = [[packs[index] for index in order] for packs in forward]
+        packing = Packing(forward, backward, costs)
+        largest = max(work.rows for works in packing.forward_work + packing.backward_work for work in works)
+        if largest <= most:
+            return packing
+        recipe = replace(recipe, count=math.ceil(recipe.count * largest / most))
+
+
+def _waves(lengths: Sequence[int], group: Group, align: int, limit: int) -> Iterator[Group]:
+    """The group's documents in batches of about equal size, each within the limit on every replica."""
+    ways = len(group.replicas)
+    waves: list[tuple[Group, list[int]]] = []
+
+    def new_wave() -> tuple[Group, list[int]]:
+        waves.append((Group(group.replicas, [], [[] for _ in range(ways)]), [0] * ways))
+        return waves[-1]
+
+    for _ in range(-(-max(group.rows(lengths, align)) // limit)):
+        new_wave()
+    homes = [(document, range(ways)) for document in group.shared]
+    homes += [(document, range(member, member + 1)) for member, own in enumerate(group.private) for document in own]
+    for document, members in homes:
+        rows = align * -(-lengths[document] // (align * len(members)))
+        wave, held = min(waves, key=lambda wave: max(wave[1][member] for member in members))
+        if max(held[member] for member in members) + rows > limit:
+            wave, held = new_wave()
+        (wave.shared if len(members) > 1 else wave.private[members[0]]).append(document)
+        for member in members:
+            held[member] += rows
+    return (wave for wave, held in waves if any(held))

@@ -1,0 +1,164 @@
+"""Gives a step's documents to the replicas, so that all have the same work.
+
+Documents go longest first to the replica with the least work so far. Replicas that share documents form a group.
+`parallel.cp` makes groups that share every document long enough to split. A document that would hold up the step
+on its own is an outlier: with `parallel.merge`, a group forms around it for this step (SlimPack's DP-Merge), when the
+cost model says that the step gains more than the exchange of K and V costs.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from schedules.costs import Costs
+from schedules.job import Job
+from schedules.plan import Op, Pack, Slice
+
+OUTLIER_SHARES = (0.9, 0.6, 0.4)  # tried in turn: the most of a replica's work that one document may be
+JOINT_LOSS = 0.02  # what replicas lose by waiting for each other in joint passes
+THIN_SLICE_LOSS = 1.5  # the thinnest slice worth cutting takes this many times as long, a pair, as a thick one
+
+
+@dataclass
+class Group:
+    """Replicas that are planned together. Most often it is one, and shares nothing."""
+
+    replicas: range
+    shared: list[int] = field(default_factory=list)
+    private: list[list[int]] = field(default_factory=list)  # for each of the replicas
+
+    def rows(self, lengths: Sequence[int], align: int) -> list[int]:
+        """Of each replica; the shared rows are rounded up."""
+        shared = -(-sum(-(-lengths[document] // align) for document in self.shared) // len(self.replicas))
+        return [align * (shared + sum(-(-lengths[document] // align) for document in own)) for own in self.private]
+
+
+def thinnest_slice(costs: Costs) -> int:
+    """Rows below which a slice spends too much of its time on its prefix; at most a quarter of a pack."""
+    assert costs.job.pack_tokens
+    rows, prefix = 1, 1 << 20
+    pair = costs.per_pair[Op.FORWARD] + costs.per_pair[Op.BACKWARD]
+    while sum(costs.attention(prefix, prefix + rows)) > THIN_SLICE_LOSS * pair * prefix * rows and rows < prefix:
+        rows += -(-rows // 8)
+    return max(1, min(max(rows, costs.job.pack_tokens // 32), costs.job.pack_tokens // 4))
+
+
+class _Prices:
+    """Seconds that a document adds to a replica's busiest rank."""
+
+    def __init__(self, job: Job) -> None:
+        assert job.stages and job.pack_tokens
+        self.costs = costs = Costs(job)
+        self.align, self.pack_tokens, pp = job.layout.tp, job.pack_tokens, job.layout.pp
+        passes = (Op.FORWARD, Op.BACKWARD)
+        row = sum(costs.per_row[op] + costs.per_pass[op] / job.pack_tokens for op in passes)
+        head = sum(costs.head_per_row[op] for op in passes)
+        ranks = [(sum(job.stages[rank::pp]), head * (rank == pp - 1)) for rank in range(pp)]
+        self.layers, head = max(ranks, key=lambda rank: rank[0] * row + rank[1])
+        self.row = self.layers * row + head
+        self.pair = self.layers * sum(costs.per_pair[op] for op in passes)
+        self.thinnest = max(thinnest_slice(costs), self.align)
+
+    def whole(self, length: int) -> float:
+        return self.row * (length + -length % self.align) + self.pair * length * (length + 1) / 2
+
+    def can_share(self, length: int, ways: int) -> bool:
+        """Each gets a slice worth cutting, and a pack has room for the rows that `ways` does not divide."""
+        units = -(-length // self.align)
+        fits = units % ways == 0 or self.pack_tokens >= 2 * self.align
+        return ways > 1 and fits and units // ways * self.align >= self.thinnest
+
+    def shared(self, length: int, ways: int) -> float:
+        """To each of `ways` replicas."""
+        rows = max(1, length // ways)
+        piece = Slice(0, (length - rows) // 2, (length + rows) // 2)
+        alone = self.costs.work(Pack((piece,)))
+        joint = self.costs.work(Pack((piece,), 0, tuple((other, piece) for other in range(1, ways))))
+        exchange = sum(self.costs.layer(op, joint) - self.costs.layer(op, alone) for op in (Op.FORWARD, Op.BACKWARD))
+        return self.whole(length) / ways + self.layers * exchange
+
+
+def assign(job: Job, lengths: Sequence[int], limit: int | None = None) -> list[Group]:
+    """The step's groups, in order. `limit` is the most rows that a replica may hold; longer documents are shared."""
+    prices = _Prices(job)
+    documents = sorted((index for index, length in enumerate(lengths) if length), key=lambda index: -lengths[index])
+    widths = _merge_widths(job, [lengths[index] for index in documents], prices, limit) if job.merge else []
+    return _deal(job, lengths, documents, widths, prices)[0]
+
+
+def _merge_widths(job: Job, lengths: list[int], prices: _Prices, limit: int | None) -> list[int]:
+    """How many context-parallel groups share each outlier. `lengths` is in descending order."""
+    cp, dp, replicas = job.layout.cp, job.layout.dp, job.layout.replicas
+    if dp == 1 or not lengths:
+        return []
+    mean = sum(map(prices.whole, lengths)) / replicas
+    longest = lengths[: 4 * replicas]  # the others fill whatever gaps these leave
+    others = mean - sum(map(prices.whole, longest)) / replicas
+
+    def widths_at(share: float) -> list[int]:
+        widths = []
+        for length in longest:
+            width = max(prices.whole(length) / (share * mean), length / (limit or math.inf)) / cp
+            width = min(dp, math.ceil(width))
+            while width > 1 and not prices.can_share(length, width * cp):
+                width -= 1
+            if width <= 1:
+                break
+            widths.append(width)
+        return widths
+
+    def seconds(widths: list[int]) -> float:
+        loads = _deal(job, longest, range(len(longest)), widths, prices)[1]
+        return max(max(loads), sum(loads) / replicas + others) * (1 + JOINT_LOSS * bool(widths))
+
+    return min(map(widths_at, (math.inf, *OUTLIER_SHARES)), key=seconds)
+
+
+def _deal(
+    job: Job, lengths: Sequence[int], documents: Sequence[int], widths: list[int], prices: _Prices
+) -> tuple[list[Group], list[float]]:
+    """The groups, and each replica's seconds. The first documents are the outliers, one for each of `widths`."""
+    cp, replicas = job.layout.cp, job.layout.replicas
+    groups: list[Group] = []
+    taken = 0
+    for width in widths:
+        if taken + width * cp <= replicas:
+            groups.append(Group(range(taken, taken + width * cp)))
+            taken += width * cp
+    merged = list(groups)
+    groups += [Group(range(first, first + cp)) for first in range(taken, replicas, cp)]
+    loads = [0.0] * replicas
+    private: list[list[int]] = [[] for _ in loads]
+    for group in groups:
+        group.private = private[group.replicas.start : group.replicas.stop]
+
+    placed = 0
+    for document in documents:
+        length, outlier = lengths[document], placed < len(widths)
+        pool = merged if outlier else groups if cp > 1 else []
+        able = [group for group in pool if prices.can_share(length, len(group.replicas))]
+        if able:
+            group = min(able, key=lambda group: loads[group.replicas.start])
+            group.shared.append(document)
+            price = prices.shared(length, len(group.replicas))
+            for replica in group.replicas:
+                loads[replica] += price
+        elif outlier or length >= cp * prices.thinnest > prices.thinnest:
+            replica = loads.index(min(loads))
+            private[replica].append(document)
+            loads[replica] += prices.whole(length)
+        else:
+            break
+        placed += 1
+
+    heap = [(load, replica) for replica, load in enumerate(loads)]
+    heapq.heapify(heap)
+    for document in documents[placed:]:
+        load, replica = heap[0]
+        private[replica].append(document)
+        loads[replica] = load + prices.whole(lengths[document])
+        heapq.heapreplace(heap, (loads[replica], replica))
+    return groups, loads

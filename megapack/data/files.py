@@ -126,4 +126,7 @@ def _encoding(head: bytes) -> str | None:
     text = head.decode(encoding, "ignore")
     plain = sum(character.isascii() for character in text)
     control = any(character < " " and not character.isspace() for character in text)
-    return encoding if 8 * plain > len(text) and not control else None
+    if len(text) < 8 * head.count(0) and 8 * plain > len(text) and not control:
+        return encoding
+    stray = head.count(0) <= 1 + len(head) // 100 and "\ufffd" not in head.decode(errors="replace")[:-1]
+    return "utf-8-sig" if stray else None

@@ -39,6 +39,7 @@ class Reader:
         self.decoder = json.JSONDecoder(strict=False)  # allows a raw tab inside a string
         self.bytes_read = 0
         self.empty = 0
+        self.empty_files: list[Path] = []
         self.binary: list[Path] = []
 
     def __iter__(self) -> Iterator[Record]:
@@ -48,14 +49,25 @@ class Reader:
                 raw = file.path.open("rb")
             except OSError as error:
                 raise UserError(f"{file.path} cannot be read: {error.strerror}. Check its permissions.") from None
+            rows = 0
             with raw:
                 for record in self._read(file, raw):
+                    rows += 1
                     self.bytes_read = before + (size if raw.closed else raw.tell())
                     if record is None:
                         self.empty += 1
                     else:
                         yield record
             self.bytes_read = before + size
+            if rows == 0 and self.binary[-1:] != [file.path]:
+                self.empty_files.append(file.path)
+
+    def skipped(self) -> list[str]:
+        notes = [f"empty texts skipped: {self.empty:,}"] if self.empty else []
+        for kind, paths in (("binary files", self.binary), ("files with no records", self.empty_files)):
+            if paths:
+                notes.append(f"{kind} skipped: {len(paths):,}, such as {paths[0]}")
+        return notes
 
     def _read(self, file: InputFile, raw: IO[bytes]) -> Iterator[Record | None]:
         path, suffix, magic = file.path, plain_suffix(file.path), raw.read(32)

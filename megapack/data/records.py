@@ -42,7 +42,7 @@ def choose_fields(row: Mapping[str, Any], given: Sequence[str], where: str) -> S
     """The fields to read from a file whose first row this is."""
     # A field that merely has a chat's name, such as a count of messages, is an extra field.
     names = [name for name in row if name not in ("messages", "conversations") or isinstance(row[name], list)]
-    if fields := given or usual_fields(names):
+    if fields := given or usual_fields(names) or usual_fields([name for name in row if row[name] is None]):
         return fields
     texts = [name for name, value in row.items() if isinstance(value, str | list)]
     likeliest = max(texts, key=lambda name: len(str(row[name])), default="NAME")

@@ -47,12 +47,7 @@ def tokenise(
             learned_tokens += sum(counts)
             unanswered += counts.count(0)
             show(reader.bytes_read, writer.tokens)
-        notes = [
-            (reader.empty, "empty texts skipped"),
-            (len(reader.binary), f"binary files skipped, such as {next(iter(reader.binary), '')}"),
-            (unanswered, "records without a response"),
-        ]
-        meta["notes"] = [f"{note}: {count:,}" for count, note in notes if count]
+        meta["notes"] = reader.skipped() + ([f"records without a response: {unanswered:,}"] if unanswered else [])
         meta |= {"documents": writer.documents, "tokens": writer.tokens}
         if writer.masked:
             meta["learned"] = learned_tokens

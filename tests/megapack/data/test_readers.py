@@ -1,0 +1,182 @@
+import bz2
+import codecs
+import gzip
+import json
+import lzma
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from megapack.data import readers, records
+from megapack.data.files import find_files
+from megapack.data.readers import Reader
+from megapack.errors import UserError
+
+TEXTS = ['Café "crème"\nsecond line', "日本語 \u2028 \x85 🙂", " three "]
+ROWS = [{"text": text} for text in TEXTS]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+CLEAN = "\n".join(LINES) + "\n"
+
+
+def zstd(data):
+    return pyarrow.compress(data, "zstd", asbytes=True)
+
+
+def parquet(rows):
+    out = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out, row_group_size=2)
+    return out.getvalue().to_pybytes()
+
+
+def read(tmp_path, name, content, fields=()):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return [record[1:] for record in Reader(find_files(str(tmp_path / name), "key"), fields)]
+
+
+SAVED = {
+    "clean.jsonl": CLEAN,
+    "bom.jsonl": "\ufeff" + CLEAN,
+    "joined-boms.jsonl": "".join(f"\ufeff{line}\n" for line in LINES),
+    "crlf.jsonl": CLEAN.replace("}\n", "}\r\n"),
+    "cr.jsonl": CLEAN.replace("}\n", "}\r"),
+    "blank-lines.jsonl": "\n \n" + CLEAN.replace("}\n", "}\n\n\t\n"),
+    "no-last-newline.jsonl": CLEAN[:-1],
+    "joined-without-newline.jsonl": "".join(LINES),
+    "ctrl-z.jsonl": CLEAN + "\x1a",
+    "empty-texts.jsonl": '{"text": ""}\n{"text": null}\n' + CLEAN,
+    "escaped.jsonl": "\n".join(map(json.dumps, ROWS)),
+    "extra-fields.jsonl": "\n".join(json.dumps({"id": 1, "prompt": "p", "messages": 3, **row}) for row in ROWS),
+    "utf-16.jsonl": CLEAN.encode("utf-16"),
+    "utf-16-be.jsonl": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+    "utf-16-le-unmarked.jsonl": CLEAN.encode("utf-16-le"),
+    "utf-16-be-unmarked.jsonl": CLEAN.encode("utf-16-be"),
+    "utf-32.jsonl": CLEAN.encode("utf-32"),
+    "lines.json": CLEAN,
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "misnamed.txt": CLEAN,
+    "UPPER.JSONL.GZ": gzip.compress(CLEAN.encode("utf-16")),
+    "members.jsonl.gz": b"".join(gzip.compress(f"{line}\n".encode()) for line in LINES),
+    "frames.jsonl.zst": b"".join(zstd(f"{line}\n".encode()) for line in LINES),
+    "a.jsonl.bz2": bz2.compress(CLEAN.encode()),
+    "a.jsonl.xz": lzma.compress(CLEAN.encode()),
+    "unpacked-by-the-browser.jsonl.gz": CLEAN,
+    "part-0001": gzip.compress(CLEAN.encode()),
+    "a.parquet": parquet([{"id": 0, "text": None}, *({"id": 1, **row} for row in ROWS)]),
+    "bytes.parquet": parquet([{"text": text.encode()} for text in TEXTS]),
+    "part-0002": parquet(ROWS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_records_as_people_save_them(tmp_path, name):
+    assert read(tmp_path, name, SAVED[name]) == [(text,) for text in TEXTS]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_text_file_is_one_document(tmp_path, encoding, newline):
+    text = "\n{ Café\n\n  two 🙂\n"
+    assert read(tmp_path, "a.txt", text.replace("\n", newline).encode(encoding)) == [(text,)]
+
+
+def test_a_stray_nul_does_not_make_a_text_binary(tmp_path):
+    assert read(tmp_path, "a.txt", "a fixed-width export\0\n") == [("a fixed-width export\0\n",)]
+
+
+def test_other_fields_can_be_named(tmp_path):
+    rows = [{"text": "no", "q": "ask", "a": "tell"}]
+    for name, content in (("a.jsonl", json.dumps(rows[0])), ("a.parquet", parquet(rows))):
+        assert read(tmp_path, name, content, ["a"]) == [("tell",)]
+        assert read(tmp_path, name, content, ["q", "a"]) == [("ask", "tell")]
+        with pytest.raises(UserError, match=rf"{name}, (line|row) 1: no field 'b' among \['text', 'q', 'a'\]"):
+            read(tmp_path, name, content, ["b"])
+
+
+def test_chats_in_their_usual_spellings(tmp_path):
+    plain = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
+    rows = [
+        {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]},
+        {"messages": [{"role": "User", "content": [{"type": "text", "text": "hi"}]}, plain[1]], "prompt": "hi"},
+        {"prompt": plain[:1], "completion": plain[1:]},
+    ]
+    chats = read(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
+    chats += read(tmp_path, "a.parquet", parquet([{"messages": None}, {"messages": plain}]))
+    assert [[{key: m[key] for key in ("role", "content")} for m in messages] for messages, _, _ in chats] == [plain] * 4
+
+
+MANY = "".join(json.dumps({"text": str(i**7)}) + "\n" for i in range(3000)).encode()
+REFUSED = [
+    ("a.jsonl", CLEAN + '\n{"text": "cut', r"a\.jsonl, line 5, column 10: not valid JSON \(Unterminated string"),
+    ("a.jsonl", "# comment\n" + CLEAN, r"a\.jsonl, line 1, column 1: not valid JSON"),
+    ("a.jsonl", '{"id": "1", "content": "some words"}', r"line 1: no 'text'.*\['id', 'content'\].*data.fields=content"),
+    ("a.jsonl", CLEAN + '{"txt": "typo"}', r"a\.jsonl, line 4: no 'text'"),
+    ("a.jsonl", CLEAN + '{"text": 12}', r"a\.jsonl, line 4: 'text' is 12"),
+    ("a.jsonl", '{"text": ["a", "b"]}', r"line 1: 'a' is in a list, but is not a chat message"),
+    ("a.jsonl", CLEAN + '"bare"', r"line 4: 'bare' is not a JSON object"),
+    ("a.jsonl", '{"prompt": "a", "completion": null}', r"line 1: .*'completion' is None"),
+    ("a.jsonl", '{"messages": [{"role": "asistant", "content": ""}]}', r"line 1: .*role 'asistant'"),
+    ("a.jsonl", '{"messages": [{"role": "user"}]}', r"line 1: a message's content is None"),
+    ("a.jsonl", '{"text": "a"}\n{"text": "café"}'.encode("cp1252"), r"a\.jsonl, line 2: byte 0xe9 is not UTF-8"),
+    ("a.txt", "a\nb\ncafé".encode("cp1252"), r"a\.txt, line 3: byte 0xe9 is not UTF-8"),
+    ("a.jsonl", CLEAN + r'{"text": "\ud83d"}', r"line 4: \\ud83d is half of a character"),
+    ("a.jsonl", CLEAN.encode("utf-16")[:-1], r"a\.jsonl is not valid utf-16"),
+    ("a.jsonl", CLEAN + '{"text": ' + "[" * 100_000, r"a\.jsonl, line 4: not readable as JSON"),
+    ("a.json", json.dumps(ROWS)[:-1], r"a\.json is truncated"),
+    ("a.json", '[\n{"text": "a"},\n{"text": b}\n]', r"a\.json, line 3, column 10"),
+    ("a.jsonl.gz", gzip.compress(MANY)[:-9], r"a\.jsonl\.gz is truncated or damaged"),
+    ("a.jsonl.zst", zstd(MANY)[:-9], r"a\.jsonl\.zst is truncated or damaged"),
+    ("a.parquet", parquet(ROWS)[:-9], r"a\.parquet is truncated, damaged or not Parquet"),
+    ("a.parquet", parquet([{"body": "words"}]), r"a\.parquet, row 1: no 'text'.*data.fields=body"),
+    ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ("a.csv", "text\nhello\n", r"a\.csv: \.csv tables are not read"),
+    ("a.zip", b"PK\3\4\x14\0\0\0\x08\0\xff", r"a\.zip is binary"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), REFUSED, ids=[message for _, _, message in REFUSED])
+def test_a_bad_file_is_named_with_its_line_and_cause(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, name, content)
+
+
+def test_the_size_limit_is_exact_and_bounds_what_is_read(tmp_path, monkeypatch):
+    limit = records.MAX_DOCUMENT_BYTES
+    assert len(read(tmp_path, "a.txt", "é" * (limit // 2))[0][0]) == limit // 2
+    with pytest.raises(UserError, match=r"a\.txt: the document is larger than the limit of 32 MiB"):
+        read(tmp_path, "a.txt", "x" * limit + "\n")
+    with pytest.raises(UserError, match=r"a\.jsonl, line 4: the document is larger"):
+        read(tmp_path, "a.jsonl", CLEAN + json.dumps({"text": "x" * (limit + 1)}))
+    monkeypatch.setattr(readers, "MAX_JSON_CHARACTERS", 1000)
+    with pytest.raises(UserError, match=r"a\.jsonl, line 4: the document is larger"):
+        read(tmp_path, "a.jsonl", CLEAN + "{" * 2000)
+    with pytest.raises(UserError, match="Write it as JSONL"):
+        read(tmp_path, "a.json", json.dumps(ROWS * 50, indent=1))
+
+
+def test_a_folder_is_read_in_order_and_what_is_skipped_is_told(tmp_path):
+    files = {
+        "b.txt": "b",
+        "a/z.py": "z",
+        "c.jsonl": '{"text": "c"}',
+        "d.json": '[\n{"text": "d"}]',
+        "package.json": '{\n"name": "x"}',
+        "empty.txt": "",
+        "failed.jsonl": "",
+        "logo.png": "\x89PNG\0\0\0\rIHDR\0",
+        ".git/config": "hidden",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    (tmp_path / "a" / "loop").symlink_to(tmp_path)
+    reader = Reader(find_files(str(tmp_path), "key"), [])
+    assert [record.text for record in reader] == ["z", "b", "c", "d", files["package.json"]]
+    assert reader.skipped() == [
+        "empty texts skipped: 1",
+        f"binary files skipped: 1, such as {tmp_path}/logo.png",
+        f"files with no records skipped: 1, such as {tmp_path}/failed.jsonl",
+    ]
+    assert len(find_files(f"{tmp_path}/*.json*", "key")) == 4

@@ -7,7 +7,9 @@ documents and the tokens taken from it.
 
 from __future__ import annotations
 
+import glob
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -123,6 +125,8 @@ def open_data(data: DataConfig, vocab: int, seed: int) -> Data:
             training[number] = Source(whole.datasets, data.context, whole.key, ~marks)
             validation.append(Source(whole.datasets, data.context, None if whole.key is None else 0, marks))
     elif data.validation:
+        if re.fullmatch(r"[-\d.]+%?", str(data.validation)) and not glob.glob(f"{data.validation}*"):
+            raise UserError(f"data.validation={data.validation} is neither a path nor a share. For 5%, write 0.05.")
         datasets = open_datasets(as_list(data.validation), "data.validation", data, vocab)
         validation.append(_source(datasets, data, "validation"))
 

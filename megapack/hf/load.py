@@ -38,7 +38,8 @@ def read_architecture(name: str) -> dict[str, Any]:
 def weight_reader(model: ModelConfig) -> Callable[[str, Sequence[int], Sequence[int]], Tensor]:
     """`read(name, offset, size)`: that rectangle of a tensor, on the CPU and in the stored dtype."""
     assert model.from_pretrained is not None
-    folder = fetch(model.from_pretrained, ["model*.safetensors", SHARD_INDEX], KEY, progress=True)
+    cached = any(fetch(model.from_pretrained, ["config.json"], KEY).glob("*.safetensors"))
+    folder = fetch(model.from_pretrained, ["model*.safetensors", SHARD_INDEX], KEY, progress=not cached)
     files: dict[str, Path] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     for path in _weight_files(folder, model.from_pretrained):

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megapack.config.load import load_config
 from megapack.data.builtin import StandardLibrary
 from megapack.data.config import DataConfig
 from megapack.data.document import NO_TARGET
@@ -125,6 +126,13 @@ def test_a_validation_split_holds_out_whole_documents_whatever_the_seed(tmp_path
     assert sorted([*validation, *training]) == list(range(400))
     assert Counter(Counter(token // 20 for token in validation).values()) == {20: held}
     assert tokens_of(opened(path, 7, validation=share).validation_steps()) == tokens_of(data.validation_steps())
+
+
+def test_validation_on_the_command_line_is_a_share_or_a_path():
+    for typed, meant in (("0.05", 0.05), ("1e-3", 0.001), ("held/out", "held/out"), ("[a,b]", ["a", "b"])):
+        assert load_config([f"data.validation={typed}"], "plan").data.validation == meant
+    with pytest.raises(UserError, match=r"data\.validation=5 is neither a path nor a share"):
+        open_data(load_config(["data.validation=5"], "plan").data, 256, 0)
 
 
 def test_every_member_of_a_blend_is_split(tmp_path):

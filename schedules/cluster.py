@@ -20,7 +20,7 @@ class Cluster:
     host_gib: float | None = 100.0  # host memory that one rank may pin; None: no limit
 
     peak_tflops: float = 989.0  # the denominator of MFU
-    matmul_tflops: float = 680.0  # sustained in a layer's matmuls
+    matmul_tflops: float = 595.0  # sustained in a layer's matmuls
     attention_tflops: float = 340.0  # forward, at 4 * hidden FLOPs a query-key pair
     attention_backward_tflops: float = 310.0  # at 10 * hidden FLOPs a pair
     attention_tile: int = 128  # keys in a kernel's tile; the tiles on the diagonal are computed whole
@@ -28,9 +28,9 @@ class Cluster:
 
     memory_gb_s: float = 2400.0  # gigabytes a second of device memory: norms, SwiGLU, weights, the optimiser
     node_gb_s: float = 300.0  # to a device of the same node, each way
-    network_gb_s: float = 45.0  # to a device of another node, each way
+    network_gb_s: float = 40.0  # to a device of another node, each way
     host_gb_s: float | None = 35.0  # to host memory, each way, while both ways are busy; None: no limit
-    overlap_cost: float = 0.1  # share of a pipeline message's time that it takes from compute, at each end
+    overlap_cost: float = 0.1  # share of a message's or a hidden collective's time that it takes from compute
 
     latency_us: float = 15.0  # of one message or collective
     launch_us: float = 350.0  # the host's time to launch one layer's forward; the device works meanwhile

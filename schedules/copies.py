@@ -62,9 +62,9 @@ class Mover:
         start, stop = self.times.start, self.times.stop
         limit = np.where(self.used > self.made + 1, movable, 0)
         if self.seconds_per_byte:
-            middle = np.searchsorted(stop, stop[self.made] + self.lifetime / 2)
-            middle = np.clip(middle, self.made + 1, self.used - 1)
-            window = np.minimum(start[middle] - stop[self.made], start[self.used] - stop[middle])
+            halfway = np.searchsorted(stop, stop[self.made] + self.lifetime / 2)
+            middle = np.clip(halfway + np.array([[-1], [0], [1]]), self.made + 1, self.used - 1)
+            window = np.minimum(stop[middle - 1] - stop[self.made], start[self.used] - stop[middle]).max(axis=0)
             limit = np.minimum(limit, np.maximum(window, 0) * 0.999 / self.seconds_per_byte)
         return limit.astype(np.int64) // GRAIN * GRAIN
 
@@ -90,7 +90,7 @@ class Mover:
         must_return = np.empty(len(fragment))
         must_return[last_first] = -_ends(-start[used[last_first]], seconds[last_first])  # the same queue, time reversed
         slack = 1e-12 * stop[-1] if self.count else 0.0
-        released = np.maximum(np.searchsorted(start, left - slack) - 1, made)
+        released = np.maximum(np.searchsorted(stop, left - slack), made)
         reloaded = np.minimum(np.searchsorted(stop, must_return + slack, side="right") - 1, used - 1)
         if hurried:
             return np.minimum(released, made + LAG), np.maximum(reloaded, used - 1 - LAG)

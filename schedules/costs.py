@@ -2,12 +2,13 @@
 
 One pass of one layer over a pack takes
 
-    max(host's launch time, rows * per_row + per_pass + attention + K and V exchanges)
+    max(host's launch time, rows * per_row + per_pass + the wait for weights + attention)
 
 `per_row` holds the matmuls, the memory traffic of the small operations, and the tensor-parallel collectives that no
-matmul hides. `per_pass` holds what does not shrink with the pack: reading the weights, adding into their gradients, and
-latencies. Attention costs `per_pair` for each query-key pair, and more for a thin slice, which reads its whole prefix
-and may not fill the device. With `cluster.flops_only`, FLOPs and messages count and nothing else does.
+matmul hides. `per_pass` holds latencies. The matmuls of a small pack also wait for their weights and gradients: they
+take the root sum of squares of their FLOPs' time and that traffic's, a roofline with a round corner. Attention costs
+`per_pair` for each query-key pair, and more for a thin slice, which reads its whole prefix and may not fill the device.
+With `cluster.flops_only`, FLOPs and messages count and nothing else does.
 """
 
 from __future__ import annotations
@@ -15,8 +16,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
+from math import hypot
 from typing import NamedTuple
 
+from schedules.footprint import RowBytes, vocab_rows
 from schedules.job import Job
 from schedules.plan import Op, Pack
 
@@ -24,23 +27,19 @@ F, B, I, W = Op.FORWARD, Op.BACKWARD, Op.INPUT_GRAD, Op.WEIGHT_GRAD  # noqa: E74
 
 MATMULS = {F: 1, B: 2, I: 1, W: 1}  # for each matmul of the forward
 LAUNCHES = {F: 1.0, B: 2.0, I: 1.6, W: 0.4}  # kernels, for each one of the forward
-EXPOSED_COLLECTIVES = {F: 4, B: 2, I: 4, W: 2}  # of tensor parallelism in a layer; matmuls hide the others
+EXPOSED_COLLECTIVES = {F: 4, B: 2, I: 4, W: 0}  # of tensor parallelism, in a layer
+HIDDEN_COLLECTIVES = {F: 0, B: 4, I: 0, W: 4}  # those that run beside a matmul
 FLOPS_ONLY_PASS_ROWS = 128  # with `flops_only`, a pass through a layer costs this many more forward rows
-
-
-def vocab_rows(job: Job) -> int:
-    """One rank's rows of the embedding and of the head, padded to a multiple of 8."""
-    return -(-job.shape.vocab // (8 * job.layout.tp)) * 8
 
 
 class Work(NamedTuple):
     """What a pack asks of each layer."""
 
     rows: int
-    attention: float  # seconds, forward
+    attention: float  # seconds in forward, with the wait for the K and V of shared documents
     attention_backward: float
-    exchange: float  # seconds to swap K and V with the replicas that share its documents
-    calls: int  # slices with a prefix; each has an attention call of its own
+    regrouped: float = 0.0  # rows that are split among several fragments, or joined from them
+    calls: int = 0  # slices with a prefix; each has an attention call of its own
 
 
 class Costs:
@@ -60,6 +59,10 @@ class Costs:
             self._count_flops()
         else:
             self._model_device()
+        row = RowBytes(job)
+        self.regroup_per_row = {
+            mode: 2 * (kept + row.kv * (mode != "full")) * self.per_byte for mode, kept in row.kept.items()
+        }
 
     def _count_flops(self) -> None:
         shape, cluster, tp = self.job.shape, self.job.cluster, self.job.layout.tp
@@ -68,7 +71,8 @@ class Costs:
         self.per_row = {op: count * row for op, count in MATMULS.items()}
         self.per_pair = {F: pair, B: 2.5 * pair, I: 2.5 * pair, W: 0.0}
         self.per_pass = dict.fromkeys(MATMULS, FLOPS_ONLY_PASS_ROWS * row)
-        self.launch = dict.fromkeys(MATMULS, 0.0)
+        self.matmul_per_row = self.per_row
+        self.launch = self.weight_traffic = dict.fromkeys(MATMULS, 0.0)
         self.head_per_row = {op: count * 2 * shape.hidden * shape.vocab * flop for op, count in MATMULS.items()}
         self.head_per_pass = dict.fromkeys(MATMULS, 0.0)
         self.balanced_per_row = self.prefix_forward = self.prefix_backward = self.per_call = self.per_byte = 0.0
@@ -88,16 +92,21 @@ class Costs:
 
         # Elements that the norms, residuals, RoPE and SwiGLU read and write.
         small_forward, small_backward = 12 * width + 2 * kv + 3 * ffn, 16 * width + 2 * kv + 5 * ffn
+        if tp > 1:  # attention's inputs and output change between the order of tokens and that of ranks
+            small_forward, small_backward = small_forward + 4 * (width + kv), small_backward + 6 * width + 4 * kv
         small = {F: small_forward, B: small_backward, I: small_backward, W: 0.0}
         weight_bytes = {F: element, B: element + 2 * wide, I: element, W: 2 * wide}
         self.per_row = {
-            op: count * 2 * weights * flop + small[op] * element * byte + EXPOSED_COLLECTIVES[op] * collective
+            op: count * 2 * weights * flop
+            + small[op] * element * byte
+            + (EXPOSED_COLLECTIVES[op] + cluster.overlap_cost * HIDDEN_COLLECTIVES[op]) * collective
             for op, count in MATMULS.items()
         }
         self.per_pass = {
-            op: weights * weight_bytes[op] * byte + count * cluster.pass_us * 1e-6 + EXPOSED_COLLECTIVES[op] * latency
-            for op, count in LAUNCHES.items()
+            op: count * cluster.pass_us * 1e-6 + EXPOSED_COLLECTIVES[op] * latency for op, count in LAUNCHES.items()
         }
+        self.matmul_per_row = {op: count * 2 * weights * flop for op, count in MATMULS.items()}
+        self.weight_traffic = {op: weights * nbytes * byte for op, nbytes in weight_bytes.items()}
         self.launch = {op: count * cluster.launch_us * 1e-6 for op, count in LAUNCHES.items()}
         self.per_call = cluster.slice_us * 1e-6
         self.balanced_per_row = (4 * width + 3 * ffn) * element * byte
@@ -136,18 +145,28 @@ class Costs:
     def work(self, pack: Pack) -> Work:
         align = self.job.layout.tp
         rows = calls = 0
-        forward = backward = 0.0
-        for _, start, stop in pack.slices:
+        forward = backward = private_forward = private_backward = 0.0
+        peers = _peers(pack) if pack.remote else {}
+        for document, start, stop in pack.slices:
             rows += stop - start + -stop % align
             calls += start > 0
             seconds = self.attention(start, stop)
             forward += seconds[0]
             backward += seconds[1]
-        return Work(rows, forward, backward, self._exchange(pack) if pack.remote else 0.0, calls)
+            if document not in peers:
+                private_forward, private_backward = private_forward + seconds[0], private_backward + seconds[1]
+        if not peers:
+            return Work(rows, forward, backward, 0.0, calls)
+        exchange = self._exchange(pack, peers)
+        if self.job.cluster.flops_only:
+            return Work(rows, max(forward, exchange), max(backward, exchange), 0.0, calls)
+        # The attention of private documents hides the exchange. Gradients travel in at least fp32.
+        returned = exchange * max(4, self.job.element_bytes) / self.job.element_bytes
+        forward += max(0.0, exchange - private_forward)
+        return Work(rows, forward, backward + max(0.0, returned - private_backward), 0.0, calls)
 
-    def _exchange(self, pack: Pack) -> float:
-        peers = Counter(document for _, document in {(replica, piece.document) for replica, piece in pack.remote})
-        sent = sum((stop - start) * peers[document] for document, start, stop in pack.slices)
+    def _exchange(self, pack: Pack, peers: dict[int, int]) -> float:
+        sent = sum((stop - start) * peers.get(document, 0) for document, start, stop in pack.slices)
         received = sum(piece.stop - piece.start for _, piece in pack.remote)
         layout = self.job.layout
         neighbours = layout.cp if max(peers.values()) < layout.cp else layout.replicas
@@ -155,20 +174,16 @@ class Costs:
 
     def layer(self, op: Op, work: Work, mode: str = "none") -> float:
         """One pass of one layer, under a recompute mode."""
-        rows, attention, attention_backward, exchange, calls = work
-        device = rows * self.per_row[op] + self.per_pass[op]
+        rows, attention, attention_backward, regrouped, calls = work
+        matmuls = rows * self.matmul_per_row[op]
+        device = rows * self.per_row[op] + self.per_pass[op] + (hypot(matmuls, self.weight_traffic[op]) - matmuls)
         if op is W:
             return max(device, self.launch[W])
-        if op is not F:
-            attention = attention_backward
-        if self.job.cluster.flops_only:
-            device += max(attention, exchange)
-        else:
-            device += attention + (exchange if op is F else 2 * exchange)
+        device += (attention if op is F else attention_backward) + regrouped * self.regroup_per_row[mode]
         if op is not F and mode == "balanced":
             device += rows * self.balanced_per_row
         seconds = max(device, self.launch[op] + calls * self.per_call)
-        return seconds + self.layer(F, work) if op is not F and mode == "full" else seconds
+        return seconds + self.layer(F, work, mode) if op is not F and mode == "full" else seconds
 
     def head(self, op: Op, rows: int) -> float:
         return rows * self.head_per_row[op] + self.head_per_pass[op]
@@ -229,3 +244,8 @@ class Costs:
         wide = max(4, self.job.element_bytes)
         shard = (10 * wide + self.job.element_bytes) / self.job.layout.replicas
         return parameters * (wide + shard) * self.per_byte
+
+
+def _peers(pack: Pack) -> dict[int, int]:
+    """By shared document: how many other replicas have a part of it."""
+    return Counter(document for _, document in {(replica, piece.document) for replica, piece in pack.remote})

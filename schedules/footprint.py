@@ -13,13 +13,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.costs import vocab_rows
 from schedules.fragments import cut_documents, fragments
 from schedules.job import Job
 from schedules.lanes import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Array, Lane, pack_count
 from schedules.plan import Pack, Plan, ReplicaPlan
 
 LOGITS_PER_CHUNK = 2**27
+OPEN_SENDS = 4  # a rank holds on to its latest outputs
+
+
+def vocab_rows(job: Job) -> int:
+    """One rank's rows of the embedding and of the head, padded to a multiple of 8."""
+    return -(-job.shape.vocab // (8 * job.layout.tp)) * 8
 
 
 class RowBytes:
@@ -167,8 +172,12 @@ class Footprint:
         nbytes = self.rows(lane) * self.row.message
         receives = np.flatnonzero(posted >= 0)
         held = held_over(posted[receives], receives + 1, nbytes[receives], count)
-        held[1:] += (nbytes * (lane.op != WEIGHT_GRAD))[:-1]  # an output is on its way during the next action
-        return held
+        if len(self.replica.actions) == 1:
+            return held
+        sends = np.flatnonzero(np.where(lane.op == FORWARD, lane.stage < len(self.layers) - 1, lane.stage > 0))
+        sends = sends[lane.op[sends] != WEIGHT_GRAD]
+        replaced = np.append(sends[OPEN_SENDS:] + 1, [count] * OPEN_SENDS)[: len(sends)]
+        return held + held_over(sends + 1, replaced, nbytes[sends], count)
 
 
 def held_over(first: Array, stop: Array, nbytes: Array, count: int) -> Array:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.costs import vocab_rows
-from schedules.footprint import Footprint, RowBytes
+from schedules.footprint import Footprint, RowBytes, vocab_rows
 from schedules.job import Job
 from schedules.lanes import (
     FORWARD,

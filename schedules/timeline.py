@@ -7,6 +7,7 @@ link to the host and one link back: RELEASE waits for its OFFLOAD, and a backwar
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.costs import Costs
+from schedules.fragments import fragments
 from schedules.job import Job
 from schedules.lanes import (
     FORWARD,
@@ -82,13 +84,17 @@ def time_group(costs: Costs, group: dict[int, ReplicaPlan], lanes: dict[int, lis
 
 
 def durations(costs: Costs, replica: ReplicaPlan) -> Array:
-    """`costs.compute` of every action, by [op, stage, pack]."""
+    """Seconds by [op, stage, pack]: `costs.compute`, and the regrouping of fragments where the passes' packs differ."""
     stages = range(len(costs.first_layer) - 1)
     counts = [costs.modes(stage, replica.recompute) for stage in stages]
     modes = sorted({mode for count in counts for mode in count})
     layers = np.array([[count.get(mode, 0) for mode in modes] for count in counts])
     forward = [costs.work(pack) for pack in replica.forward]
     backward = forward if replica.backward == replica.forward else [costs.work(pack) for pack in replica.backward]
+    if backward and backward is not forward:
+        for works, packs in zip((forward, backward), zip(*fragments(replica), strict=True), strict=False):
+            for pack in [pack for pack, count in Counter(packs).items() if count > 1]:
+                works[pack] = works[pack]._replace(regrouped=works[pack].rows)
     table = np.zeros((WEIGHT_GRAD + 1, len(stages), pack_count(replica)))
     for code, op in enumerate(OPS[: WEIGHT_GRAD + 1]):
         works = forward if code == FORWARD else backward

@@ -12,7 +12,7 @@ attention_tile: 128
 attention_fill: 13824 # 108 multiprocessors of 128 rows
 memory_gb_s: 1500.0
 node_gb_s: 200.0
-network_gb_s: 22.0
+network_gb_s: 20.0
 host_gb_s: 16.0
 overlap_cost: 0.1
 latency_us: 15.0

@@ -5,14 +5,14 @@ gpus_per_node: 8
 device_gib: 74.0
 host_gib: 100.0
 peak_tflops: 989.0
-matmul_tflops: 680.0
+matmul_tflops: 595.0 # as fitted for the H800, which is the same chip
 attention_tflops: 340.0
 attention_backward_tflops: 310.0
 attention_tile: 128
 attention_fill: 16896 # 132 multiprocessors of 128 rows
 memory_gb_s: 2400.0
 node_gb_s: 300.0
-network_gb_s: 45.0
+network_gb_s: 40.0
 host_gb_s: 35.0
 overlap_cost: 0.1
 latency_us: 15.0

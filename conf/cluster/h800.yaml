@@ -1,17 +1,18 @@
 # Nodes of 8 H800 80 GB, with NVLink, 8 NICs of 100 Gbit/s and 1 TB of host memory; bf16 (Yuan et al., USENIX ATC 2024).
+# Two constants are fitted to their measured throughput, by scripts/bench_published.py --fit; the rest are estimates.
 name: h800
 gpus_per_node: 8
 device_gib: 74.0
 host_gib: 100.0
 peak_tflops: 989.0
-matmul_tflops: 680.0
+matmul_tflops: 595.0 # fitted
 attention_tflops: 340.0
 attention_backward_tflops: 310.0
 attention_tile: 128
 attention_fill: 16896 # 132 multiprocessors of 128 rows
 memory_gb_s: 2400.0
 node_gb_s: 160.0
-network_gb_s: 11.5
+network_gb_s: 7.6 # fitted
 host_gb_s: 35.0
 overlap_cost: 0.1
 latency_us: 15.0

@@ -15,15 +15,16 @@ from pathlib import Path
 from megapack.config.schema import Config
 from megapack.errors import UserError
 
+SAMPLED_STEPS = 4  # from which run-wide settings are chosen
 WHOLE = re.compile(r"\+?([0-9]{1,18})(\.00?)?")  # not 4.000, which is four thousand in much of the world
 SCIENTIFIC = re.compile(r"[0-9]\.[0-9]{1,30}[eE]\+?[0-9]{1,2}")
 HEADING = re.compile(r"[A-Za-z_ ()]*(len|token|size|count)[A-Za-z_ ()]*", re.IGNORECASE)
 
 
-def sample_steps(config: Config, count: int) -> tuple[list[list[int]], str]:
+def sample_steps(config: Config, count: int = SAMPLED_STEPS) -> tuple[list[list[int]], str]:
     """The one step in `plan.lengths`, or else the data's first `count` steps; and where they come from."""
     if config.plan.lengths is not None:
-        return [read_lengths(config.plan.lengths, config.data.context)], config.plan.lengths
+        return [read_lengths(config.plan.lengths, config.data.context)], f"Lengths: {config.plan.lengths}"
     from megapack.data.stream import open_data
 
     data = open_data(config.data, config.model.vocab, config.train.seed)

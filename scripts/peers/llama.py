@@ -85,7 +85,7 @@ def attend_in_one_call(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: flo
 
 
 def attend_to_each(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float) -> Tensor:
-    """One flash call a document. `split` has one cheap backward, where slicing would fill a pack with zeros each time."""
+    """One flash call a document. `split` has one cheap backward; each slicing would fill a pack with zeros."""
     outputs = [
         functional.scaled_dot_product_attention(
             a.transpose(1, 2), b.transpose(1, 2), c.transpose(1, 2), is_causal=True, scale=scale, enable_gqa=True

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch.distributed as dist
-from megapack.engine.engine import Engine, pick_dtype
-from parallel.mesh import Mesh
-from schedules.planner import plan_step
 
 from megapack.config.schema import Config
 from megapack.data.document import Document
+from megapack.engine.engine import Engine, pick_dtype
 from megapack.search.resolve import describe, resolve_job
 from parallel import launch
+from parallel.mesh import Mesh
+from schedules.planner import plan_step
 
 from .course import Outcome, count_targets, read_weight
 

@@ -19,7 +19,7 @@ from schedules.plan import PlanError
 
 class Contender:
     def __init__(self, name: str, target: str, arguments: Sequence[Any], ranks: int, cores: int) -> None:
-        """Start building `target(*arguments)` on each rank. `target` is `module:Class`, with `step` and `description`."""
+        """Start building `target(*arguments)` on each rank. It is `module:Class`, with `step` and `description`."""
         self.name, self.pipes, self.processes = name, [], []
         context, port = multiprocessing.get_context("spawn"), _free_port()
         for rank in range(ranks):

@@ -1,0 +1,107 @@
+"""A simulated step in words and figures: time, efficiency, bubble, memory by rank, and gains."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from schedules.costs import Costs
+from schedules.job import Job
+from schedules.memory import shortfall, size, static_bytes
+from schedules.plan import Op, Slice
+from schedules.simulator import Simulation
+
+
+def describe_step(lengths: Sequence[int], source: str) -> str:
+    return f"{source}\nStep: {len(lengths):,} documents, {sum(lengths):,} tokens, the longest {max(lengths):,}"
+
+
+def count_pairs(lengths: Sequence[int]) -> int:
+    return sum(Slice(0, 0, length).pairs for length in lengths)
+
+
+def mfu(job: Job, lengths: Sequence[int], seconds: float) -> float:
+    peak = job.cluster.peak_tflops * 1e12 * job.layout.world
+    return job.shape.model_flops(sum(lengths), count_pairs(lengths)) / (seconds * peak)
+
+
+def efficiency(simulation: Simulation) -> float:
+    """The step's unavoidable work, spread evenly over the ranks, as a share of its time.
+
+    Idle time, each pass's fixed cost, padding, recomputation, exchanges and the optimiser all count against it.
+    """
+    job, lengths = simulation.job, simulation.plan.lengths
+    costs, tokens, pairs = Costs(job), sum(lengths), count_pairs(lengths)
+    work = sum(
+        job.shape.layers * (tokens * costs.per_row[op] + pairs * costs.per_pair[op]) + tokens * costs.head_per_row[op]
+        for op in (Op.FORWARD, Op.BACKWARD)
+    )
+    return work / (job.layout.pp * job.layout.replicas) / simulation.step_seconds
+
+
+def bubble(simulation: Simulation) -> float:
+    """The share of the pipeline's time for which the mean rank waits."""
+    busy = fmean(seconds for ranks in simulation.busy_seconds.values() for seconds in ranks)
+    return max(0.0, 1 - busy / simulation.pipeline_seconds)
+
+
+def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
+    """Aligned columns, the first `left` of them to the left. No line is ever wrapped or cut."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligned = ([c.ljust(widths[i]) if i < left else c.rjust(widths[i]) for i, c in enumerate(row)] for row in cells)
+    return "\n".join("  ".join(row).rstrip() for row in aligned)
+
+
+def summarise(ours: Simulation, baselines: Mapping[str, Simulation]) -> str:
+    rows: list[list[str]] = [["Simulated", "step", "tokens/s", "MFU", "efficiency", "bubble", "device", "gain", ""]]
+    for name, one in {"megapack": ours, **{f"whole documents: {k}": v for k, v in baselines.items()}}.items():
+        lengths, seconds = one.plan.lengths, one.step_seconds
+        shares = [f"{share:.1%}" for share in (mfu(one.job, lengths, seconds), efficiency(one), bubble(one))]
+        peak = size(max(map(max, one.peak_device_bytes.values())))
+        gain = "" if one is ours else f"{seconds / ours.step_seconds:.2f}x"
+        note = "does not fit" if shortfall(one.job, one.plan) else ""
+        rows.append([name, f"{seconds:#.4g} s", f"{sum(lengths) / seconds:,.0f}", *shares, peak, gain, note])
+    return f"{table(rows)}\n\n{_packs(ours)}\n\n{_ranks(ours)}"
+
+
+def _packs(simulation: Simulation) -> str:
+    plan = simulation.plan
+    packs = [pack for replica in plan.replicas.values() for pack in replica.forward]
+    rows = [pack.rows(plan.align) for pack in packs]
+    counts = [len(replica.forward) for replica in plan.replicas.values()]
+    slices = Counter(piece.document for pack in packs for piece in pack.slices)
+    shared = {piece.document for pack in packs for _, piece in pack.remote}
+    return (
+        f"Packs: {_span(counts)} a replica, of {_span(rows)} tokens. "
+        f"Documents sliced: {sum(count > 1 for count in slices.values()):,}. Shared by replicas: {len(shared):,}."
+    )
+
+
+def _span(values: Sequence[int]) -> str:
+    return f"{min(values):,}" if min(values) == max(values) else f"{min(values):,} to {max(values):,}"
+
+
+def _ranks(simulation: Simulation) -> str:
+    """Each figure is the largest over the replicas, but for `busy`, their mean."""
+    job, plan = simulation.job, simulation.plan
+    tables = {
+        "activations": simulation.peak_activation_bytes,
+        "device": simulation.peak_device_bytes,
+        "host": simulation.peak_host_bytes,
+        "offloaded": simulation.offloaded_bytes,
+    }
+    stage_of = [stage for stage, count in enumerate(plan.stages) for _ in range(count)]
+    rows: list[list[object]] = [["Rank", "layers", "busy", "weights+state", *tables, "recomputed"]]
+    for rank in range(job.layout.pp):
+        layers = [layer for layer, stage in enumerate(stage_of) if stage % job.layout.pp == rank]
+        modes = ([one.recompute[layer] for layer in layers] for one in plan.replicas.values())
+        full, balanced = max((own.count("full"), own.count("balanced")) for own in modes)
+        recomputed = ", ".join(f"{n} {mode}" for n, mode in ((balanced, "balanced"), (full, "full")) if n) or "-"
+        busy = fmean(ranks[rank] for ranks in simulation.busy_seconds.values()) / simulation.pipeline_seconds
+        peaks = [max(ranks[rank] for ranks in one.values()) for one in tables.values()]
+        sizes = [size(peak) if peak else "-" for peak in (static_bytes(job, rank, plan.stages), *peaks)]
+        rows.append([rank, len(layers), f"{busy:.1%}", *sizes, recomputed])
+    device, host = ("no limit" if budget is None else size(budget) for budget in (job.device_bytes, job.host_bytes))
+    return f"{table(rows)}\nBudget for each: device {device}, host {host}."

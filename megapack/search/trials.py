@@ -1,0 +1,178 @@
+"""The search over layouts: a formula orders the candidates, and simulating the planner's own plans decides.
+
+Each round gives the leading layouts their next candidate, and there are fewer leaders each round. A trial runs the
+first replica, which has the longest document, and the last, which has many short ones; the winner is run in full. The
+work is limited by a count of simulated actions and not by a clock, so every rank makes the same choice.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from megapack.search.estimate import Estimate, estimates, least_need
+from schedules.job import Job
+from schedules.memory import shortfall
+from schedules.offload import fit_memory
+from schedules.plan import Plan, PlanError
+from schedules.planner import order_replicas
+from schedules.simulator import Simulation, simulate
+
+Steps = Sequence[Sequence[int]]
+
+ROUNDS = (12, 8, 6, 4, 4, 3, 3, 2, 2, 2, 1, 1, 1, 1)  # layouts that get another trial
+HOPELESS = 1.5  # a layout whose estimate is this many times the best simulated time is not simulated
+SEARCH_ACTIONS = 800_000  # about 20 seconds of one core
+TRIAL_ACTIONS = 20_000  # further sample steps are simulated only while a trial stays below this
+
+
+class Usage(NamedTuple):
+    """What a simulated plan asks of its fullest rank and replica."""
+
+    device_bytes: int
+    host_bytes: int
+    offloaded_bytes: int
+    balanced_layers: int
+    full_layers: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    job: Job
+    seconds: float = math.inf  # of the mean sample step
+    usage: Usage = Usage(0, 0, 0, 0, 0)  # noqa: RUF009
+    problem: str | None = None  # why it cannot run
+    actions: int = 0
+
+    @property
+    def score(self) -> tuple[float, float]:
+        """Lower is better: first how near it comes to running, then its time."""
+        return (self.usage.device_bytes or math.inf) if self.problem else 0, self.seconds
+
+
+class Ranking(NamedTuple):
+    trials: list[Trial]  # the best of each simulated layout, best first
+    unsimulated: list[Estimate]  # the best of each other layout, best first
+    steps: Steps  # those that were simulated
+
+
+def usage_of(plan: Plan, simulation: Simulation) -> Usage:
+    tables = (simulation.peak_device_bytes, simulation.peak_host_bytes, simulation.offloaded_bytes)
+    device, host, offloaded = (max(map(max, table.values())) for table in tables)
+    modes = max((one.recompute.count("full"), one.recompute.count("balanced")) for one in plan.replicas.values())
+    return Usage(device, host, offloaded, modes[1], modes[0])
+
+
+def try_job(job: Job, steps: Steps, replicas: Collection[int] | None = None) -> Trial:
+    """Plan and simulate each step, on every replica or on some. Some can only be faster and smaller than all."""
+    replicas = range(job.layout.replicas) if replicas is None else replicas
+    seconds, actions, problem, usages = 0.0, 0, None, []
+    for lengths in steps:
+        try:
+            plan = fit_memory(job, order_replicas(job, lengths, replicas))
+        except PlanError as error:
+            return Trial(job, problem=str(error))
+        simulation = simulate(job, plan)
+        usages.append(usage := usage_of(plan, simulation))
+        budgets = zip(usage, (job.device_bytes, job.host_bytes), strict=False)
+        if any(budget is not None and used > budget for used, budget in budgets):
+            problem = problem or shortfall(job, plan)
+        seconds += simulation.step_seconds / len(steps)
+        actions += sum(len(rank) for replica in plan.replicas.values() for rank in replica.actions)
+    return Trial(job, seconds, Usage(*map(max, zip(*usages, strict=True))), problem, actions)
+
+
+def rank_jobs(jobs: Sequence[Job], steps: Steps) -> Ranking:
+    """Rank jobs that differ in layout."""
+    steps = sorted(steps, key=max, reverse=True)
+    options = sorted((estimates(job, steps[0]) for job in jobs), key=lambda found: found[0][:2])
+    first = options[0][0].job
+    passes = sum(steps[0]) / (first.pack_tokens or 1) * len(first.stages or ())
+    steps = steps[: max(1, int(TRIAL_ACTIONS / (2 * passes)))]
+
+    field: list[_Entrant] = []
+    unsimulated = []
+    for found in options:
+        fastest = min((entrant.best.seconds for entrant in field if not entrant.best.problem), default=math.inf)
+        promising = len(field) < ROUNDS[0] and found[0].seconds < HOPELESS * fastest
+        worthwhile = promising and _spent(field) < SEARCH_ACTIONS / 2
+        if not field or (worthwhile and _may_fit(found[0], max(steps[0]))):
+            field.append(_Entrant(found, steps, flips=jobs[0].asymmetric is None))
+        else:
+            unsimulated.append(found[0])
+    for width in ROUNDS[1:]:
+        field.sort(key=lambda entrant: entrant.best.score)
+        for entrant in field[:width]:
+            if _spent(field) < SEARCH_ACTIONS:
+                entrant.advance()
+
+    while True:
+        field.sort(key=lambda entrant: entrant.best.score)
+        if field[0].confirmed:
+            return Ranking([entrant.best for entrant in field], unsimulated, steps)
+        field[0].confirm()
+
+
+def _may_fit(estimate: Estimate, longest: int) -> bool:
+    """The formula errs on the safe side, so a near miss is simulated too."""
+    budget = estimate.job.device_bytes
+    return budget is None or (estimate.short < budget / 4 and least_need(estimate.job, longest).total <= budget)
+
+
+def _spent(field: list[_Entrant]) -> int:
+    return sum(entrant.actions for entrant in field)
+
+
+class _Entrant:
+    """One layout, and its trials."""
+
+    def __init__(self, options: list[Estimate], steps: Steps, flips: bool) -> None:
+        self.jobs, self.steps, self.flips = [estimate.job for estimate in options], steps, flips
+        self.replicas = {0, self.jobs[0].layout.replicas - 1}
+        self.trials: dict[Job, Trial] = {}
+        self.in_full: set[Job] = set()
+        self.actions = 0
+        self._try(self.jobs[0])
+
+    @property
+    def best(self) -> Trial:
+        return min(self.trials.values(), key=lambda trial: trial.score)
+
+    @property
+    def confirmed(self) -> bool:
+        return self.best.job in self.in_full or self.best.job.layout.dp <= len(self.replicas)
+
+    def confirm(self) -> None:
+        """Run the best trial on every replica. Past the limit on work, the others are forgotten, so that this ends."""
+        job = self.best.job
+        if self.actions > SEARCH_ACTIONS / 4:
+            self.trials.clear()
+        self.in_full.add(job)
+        self._try(job)
+
+    def advance(self) -> None:
+        if job := next((job for job in self._candidates() if job not in self.trials), None):
+            self._try(job)
+
+    def _try(self, job: Job) -> None:
+        self.trials[job] = trial = try_job(job, self.steps, None if job in self.in_full else self.replicas)
+        self.actions += trial.actions
+
+    def _candidates(self) -> Iterator[Job]:
+        """One change from the best so far, the likeliest to help first. Then the others, in the formula's order."""
+        best, problem = self.best.job, self.best.problem
+        jobs = [replace(job, asymmetric=best.asymmetric) for job in self.jobs]
+        alike = [job for job in jobs if job.stages == best.stages]
+        sizes = sorted((job for job in alike if job.schedule == best.schedule), key=lambda job: job.pack_tokens or 0)
+        place = sizes.index(best)
+        if problem:
+            yield from sizes[max(0, place - 2) : place]
+        yield from (job for job in alike if job.pack_tokens == best.pack_tokens)
+        yield from sizes[max(0, place - 1) : place + 2]
+        if self.flips:
+            yield replace(best, asymmetric=not best.asymmetric)
+        by_stages = {job.stages: job for job in reversed(jobs) if job.schedule == best.schedule}
+        yield from [job for job in jobs if by_stages.get(job.stages) is job and job.stages != best.stages][:2]
+        yield from jobs

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.footprint import Footprint, held_over
-from schedules.lanes import FORWARD, Array, Lane, pack_count
+from schedules.lanes import FORWARD, Array, Lane, actions_of, pack_count
 from schedules.plan import Action, Op
 from schedules.timeline import Times
 
@@ -148,13 +148,10 @@ class Mover:
     def insert(self, actions: Sequence[Action], copies: Copies) -> tuple[Action, ...]:
         """The compute actions with the copies among them. In one gap: OFFLOAD, RELEASE, then RELOAD by need."""
         table, entry, count = self.footprint.fragments, self.entry[copies.fragment], len(copies.fragment)
-        fields = [
-            column.tolist()
-            for column in (self.stage[copies.fragment], table.forward[entry], table.backward[entry], copies.nbytes)
-        ]
+        fields = self.stage[copies.fragment], table.forward[entry], table.backward[entry], copies.nbytes
         merged = list(actions)
         for op in (Op.OFFLOAD, Op.RELEASE, Op.RELOAD):
-            merged += map(Action, [op] * count, *fields)
+            merged += actions_of(op, *fields)
         gaps = np.concatenate([np.arange(self.count), self.made[copies.fragment], copies.released, copies.reloaded])
         ties = np.concatenate([np.repeat([0, 1, 2], [self.count, count, count]), 3 + self.used[copies.fragment]])
         return tuple(map(merged.__getitem__, np.lexsort((ties, gaps)).tolist()))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +59,13 @@ def lane_of(actions: Sequence[Action]) -> Lane:
     ops, *others = zip(*actions, strict=True) if actions else [()] * len(Lane._fields)
     columns = (map(CODES.__getitem__, ops), *others)
     return Lane(*(np.fromiter(column, np.int64, len(actions)) for column in columns))
+
+
+def actions_of(op: Op, *columns: Array) -> Iterator[Action]:
+    """Actions from their first fields. It skips the constructor, which would double the time to finish a plan."""
+    defaults = [repeat(Action._field_defaults[field]) for field in Action._fields[1 + len(columns) :]]
+    fields = zip(repeat(op), *(column.tolist() for column in columns), *defaults)
+    return map(tuple.__new__, repeat(Action), fields)
 
 
 def lanes_of(replicas: dict[int, ReplicaPlan]) -> dict[int, list[Lane]]:

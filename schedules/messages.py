@@ -18,20 +18,7 @@ from dataclasses import replace
 import numpy as np
 
 from schedules.job import Job
-from schedules.lanes import (
-    BACKWARD,
-    FORWARD,
-    OPS,
-    RECV_BACKWARD,
-    RECV_FORWARD,
-    SEND_BACKWARD,
-    SEND_FORWARD,
-    WEIGHT_GRAD,
-    Array,
-    Lane,
-    joint_groups,
-    lanes_of,
-)
+from schedules.lanes import BACKWARD, FORWARD, WEIGHT_GRAD, Array, Lane, actions_of, joint_groups, lanes_of
 from schedules.plan import COMPUTE, Action, Op, Plan, ReplicaPlan
 from schedules.timeline import Times, costs_of, time_group
 
@@ -92,16 +79,15 @@ def _merge(
     if pp > 1:
         forward, backward = lane.op == FORWARD, lane.is_backward
         first, last = lane.stage == 0, lane.stage == stages - 1
-        for code, chosen, moment, producer in (
-            (SEND_FORWARD, forward & ~last, times.stop, rank),
-            (SEND_BACKWARD, backward & ~first, times.stop, rank),
-            (RECV_FORWARD, forward & ~first, times.sent, (rank - 1) % pp),
-            (RECV_BACKWARD, backward & ~last, times.sent, (rank + 1) % pp),
+        for op, chosen, moment, producer in (
+            (Op.SEND_FORWARD, forward & ~last, times.stop, rank),
+            (Op.SEND_BACKWARD, backward & ~first, times.stop, rank),
+            (Op.RECV_FORWARD, forward & ~first, times.sent, (rank - 1) % pp),
+            (Op.RECV_BACKWARD, backward & ~last, times.sent, (rank + 1) % pp),
         ):
-            count = int(chosen.sum())
-            merged += map(Action, [OPS[code]] * count, lane.stage[chosen].tolist(), lane.pack[chosen].tolist())
+            merged += actions_of(op, lane.stage[chosen], lane.pack[chosen])
             moments.append(moment[chosen])
-            ties.append(np.full(count, producer))
+            ties.append(np.full(chosen.sum(), producer))
 
     if reduce_at is not None:
         own = list(range(rank, stages, pp))[::-1]

@@ -7,8 +7,9 @@ A rank that is over its budget takes the first of these that is enough:
 3. that, with full recomputation on as few layers as will do;
 4. offloading that compute has to wait for.
 
-Settings that the user has fixed drop out of the list. Replicas that share a document recompute the same layers, so that
-their joint passes make the same exchanges.
+Waiting for the link can cost less than recomputing. So where the list ends in full recomputation, it is tried again
+with waits allowed in its place, and the faster plan is kept. Settings that the user has fixed drop out of the list.
+Replicas that share a document recompute the same layers, so that their joint passes make the same exchanges.
 """
 
 from __future__ import annotations
@@ -56,16 +57,39 @@ def _base_modes(job: Job) -> tuple[str, ...]:
     return ("none" if job.recompute == "auto" else job.recompute,) * job.shape.layers
 
 
+def _is_automatic(job: Job) -> bool:
+    return job.offload != "none" and job.offload_ratio is None and job.host_bytes != 0
+
+
 def fit_group(costs: Costs, plan: Plan, group: dict[int, ReplicaPlan]) -> Fitted:
-    job, pp, lanes = costs.job, costs.job.layout.pp, lanes_of(group)
-    recompute = _base_modes(job)
-    group = {index: replace(replica, recompute=recompute) for index, replica in group.items()}
-    times = time_group(costs, group, lanes)
+    job, lanes = costs.job, lanes_of(group)
+    group = {index: replace(replica, recompute=_base_modes(job)) for index, replica in group.items()}
+    unfitted = Fitted(group, lanes, time_group(costs, group, lanes))
     trains = any(replica.backward for replica in group.values())
     if not trains or (job.device_bytes is None and not _ratio_is_given(job)):
-        return Fitted(group, lanes, times)
+        return unfitted
 
     footprints = {index: Footprint(job, plan, replica) for index, replica in group.items()}
+    fitted = _fit(costs, footprints, unfitted, may_wait=False)
+    if job.recompute == "auto" and _is_automatic(job) and _full_layers(fitted):
+        waiting = _fit(costs, footprints, unfitted, may_wait=True)
+        if _full_layers(waiting) < _full_layers(fitted):
+            with_waits = time_group(costs, waiting.replicas, lanes_of(waiting.replicas))
+            return waiting if _seconds(with_waits) < _seconds(fitted.times) else fitted
+    return fitted
+
+
+def _full_layers(fitted: Fitted) -> int:
+    return next(iter(fitted.replicas.values())).recompute.count("full")
+
+
+def _seconds(times: dict[int, list[Times]]) -> float:
+    return max(rank.stop.max(initial=0.0) for pipeline in times.values() for rank in pipeline)
+
+
+def _fit(costs: Costs, footprints: dict[int, Footprint], unfitted: Fitted, may_wait: bool) -> Fitted:
+    job, pp, recompute = costs.job, costs.job.layout.pp, _base_modes(costs.job)
+    group, lanes, times = dict(unfitted.replicas), unfitted.lanes, unfitted.times
     levels = [0] * pp
     while True:  # recomputing changes the times, so the copies are chosen again until no rank needs more of it
         ranks = {
@@ -78,7 +102,7 @@ def fit_group(costs: Costs, plan: Plan, group: dict[int, ReplicaPlan]) -> Fitted
         raised = list(levels)
         for pipeline in ranks.values():
             for rank, one in enumerate(pipeline):
-                raised[rank] = one.level_that_fits(raised[rank])
+                raised[rank] = one.level_that_fits(raised[rank], may_wait)
         if raised == levels:
             break
         levels = raised
@@ -117,7 +141,7 @@ class _Rank:
         self.top = 2 * len(self.layers) if job.recompute == "auto" else 0
         budget = 2**62 if job.device_bytes is None else job.device_bytes
         self.room = budget - static_bytes(job, rank, stages) - footprint.buffers(lane, posted_by_time(times))
-        self.automatic = job.offload != "none" and job.offload_ratio is None and job.host_bytes != 0
+        self.automatic = _is_automatic(job)
         self.host_bytes = job.host_bytes or math.inf  # with a budget of 0, only a given ratio offloads
         self.shares: Array | None = None  # of each fragment, where the user gives the ratio
         self._found: dict[tuple[int, bool], _Choice | None] = {}
@@ -169,10 +193,14 @@ class _Rank:
             self._found[level, hurried] = choice
         return self._found[level, hurried]
 
-    def level_that_fits(self, lowest: int) -> int:
-        if lowest == self.top or self.find(lowest):
+    def level_that_fits(self, lowest: int, may_wait: bool) -> int:
+        def fits(level: int) -> bool:
+            # Balanced recomputation costs little, so a rank waits only to save full recomputation.
+            return bool(self.find(level) or (may_wait and level >= len(self.layers) and self.find(level, hurried=True)))
+
+        if lowest == self.top or fits(lowest):
             return lowest
-        return bisect_left(range(self.top), True, lowest + 1, key=lambda level: self.find(level) is not None)
+        return bisect_left(range(self.top), True, lowest + 1, key=fits)
 
     def best(self, level: int) -> _Choice:
         if choice := self.find(level) or self.find(level, hurried=True):

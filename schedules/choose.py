@@ -15,18 +15,18 @@ from schedules.costs import Costs, Work
 from schedules.job import Job
 from schedules.memory import shortfall
 from schedules.offload import fit_memory
-from schedules.plan import Op, PlanError
-from schedules.planner import order_step
+from schedules.plan import Op, Plan, PlanError
+from schedules.planner import order_replicas
 from schedules.simulator import simulate
 from schedules.stages import split_layers
 
 Steps = Sequence[Sequence[int]]
 
 MOST_VIRTUAL_STAGES = 8
-MOST_PASSES = 7000  # packs times stages in a replica: more would take over a second to plan
+MOST_PASSES = 9000  # packs times stages in a replica: more would take over a second to plan
 FIXED_SHARE = 0.01  # packs whose fixed costs are this share of their time are as large as is useful
 WORTHWHILE = 0.002  # a smaller gain does not move the choice
-SEARCH_ACTIONS = 400_000  # simulated in all, at most; a count and not a clock, so that all ranks choose alike
+SEARCH_ACTIONS = 700_000  # simulated in all, at most; a count and not a clock, so that all ranks choose alike
 SAMPLE_ACTIONS = 10_000  # further sample steps are simulated only while a trial stays below this
 
 
@@ -37,7 +37,7 @@ def choose_settings(job: Job, steps: Steps) -> Job:
     best = options.first()
     if not any(options.neighbours(best)):
         return best
-    steps = steps[: max(1, int(SAMPLE_ACTIONS // (2 * options.passes(best))))]
+    steps = steps[: max(1, int(SAMPLE_ACTIONS // (2 * options.passes(best) * min(4, job.layout.replicas))))]
     score, spent = _trial(best, steps)
     tried = {best}
     while spent < SEARCH_ACTIONS:
@@ -53,20 +53,30 @@ def choose_settings(job: Job, steps: Steps) -> Job:
 
 
 def _trial(job: Job, steps: Steps) -> tuple[tuple[float, float], int]:
-    """How far memory is short and how long the steps take, on the replica with the longest document; and the work."""
+    """How far memory is short and how long the steps take, on a few of the replicas; and the actions simulated."""
     short = seconds = 0.0
     actions = 0
+    # The first has the longest document, and the last is likely to have the most tokens.
+    sample = {(job.layout.replicas - 1) * third // 3 for third in range(4)}
     for lengths in steps:
         try:
-            plan = fit_memory(job, order_step(job, lengths, 0))
+            plan = fit_memory(job, order_replicas(job, lengths, sample))
         except PlanError:
             return (math.inf, math.inf), actions
         simulation = simulate(job, plan)
         if (job.device_bytes is not None or job.host_bytes is not None) and shortfall(job, plan):
             short += max(max(simulation.peak_device_bytes[replica]) for replica in plan.replicas)
-        seconds += simulation.step_seconds
+        seconds += simulation.step_seconds * (2 if _is_ragged(job, plan) else 1)
         actions += sum(len(rank) for replica in plan.replicas.values() for rank in replica.actions)
     return (short, seconds), actions
+
+
+def _is_ragged(job: Job, plan: Plan) -> bool:
+    """Whether the limit on tokens in flight has cost a replica its equal packs."""
+    if job.balance != "tokens" or job.layout.cp > 1:
+        return False
+    sizes = [[pack.rows(plan.align) for pack in replica.forward] or [0] for replica in plan.replicas.values()]
+    return any(max(rows) - min(rows) > 4 * plan.align for rows in sizes)
 
 
 class _Options:
@@ -141,7 +151,9 @@ class _Options:
         assert job.virtual_stages and job.pack_tokens
         split, chunks, size = job.schedule == "zero_bubble", job.virtual_stages, job.pack_tokens
         asymmetric, place = bool(job.asymmetric), self.sizes.index(size)
-        near = [self.sizes[index] for index in (place + 1, place - 1, place - 2) if 0 <= index < len(self.sizes)]
+        near = [
+            self.sizes[index] for index in (place + 1, place - 1, place - 2, place - 4) if 0 <= index < len(self.sizes)
+        ]
         others = [self._with(split, chunks, other, asymmetric) for other in near]
         others.append(self._with(not split and job.layout.pp > 1, chunks, size, asymmetric))
         others.append(self._with(split, chunks, size, not asymmetric))

@@ -89,17 +89,17 @@ class Packing:
         )
 
 
-def choose_packing(job: Job, lengths: Sequence[int], group: Group, count: int, limit: int | None) -> Packing:
-    """At least `count` packs, none over `job.pack_tokens`, that can run holding at most `limit` rows."""
+def choose_packing(job: Job, lengths: Sequence[int], group: Group, counts: Sequence[int], limit: int | None) -> Packing:
+    """One of `counts` packs, or more, none over `job.pack_tokens`, that can run holding at most `limit` rows."""
     costs = Costs(job)
-    for more in (1, 2, 4):
-        packing = _best_mix(costs, lengths, group, count * more, limit)
+    for tried in (counts, [2 * counts[-1]], [4 * counts[-1]]):
+        packing = _best_mix(costs, lengths, group, tried, limit)
         if limit is None or packing.least_held <= limit:
             return packing
     # Equal packs would tie too many documents together. Packs are then equal only within each wave.
     assert job.pack_tokens
     waves = [
-        _best_mix(costs, lengths, wave, -(-max(wave.rows(lengths, job.layout.tp)) // job.pack_tokens), limit)
+        _best_mix(costs, lengths, wave, [-(-max(wave.rows(lengths, job.layout.tp)) // job.pack_tokens)], limit)
         for wave in _waves(lengths, group, job.layout.tp, limit or 0)
     ]
     members = range(len(group.replicas))
@@ -107,7 +107,7 @@ def choose_packing(job: Job, lengths: Sequence[int], group: Group, count: int, l
     return Packing(forward, [[pack for wave in waves for pack in wave.backward[member]] for member in members], costs)
 
 
-def _best_mix(costs: Costs, lengths: Sequence[int], group: Group, count: int, limit: int | None) -> Packing:
+def _best_mix(costs: Costs, lengths: Sequence[int], group: Group, counts: Sequence[int], limit: int | None) -> Packing:
     job, align = costs.job, costs.job.layout.tp
     rows = group.rows(lengths, align)
     sizes = [lengths[document] for documents in (group.shared, *group.private) for document in documents]
@@ -116,19 +116,20 @@ def _best_mix(costs: Costs, lengths: Sequence[int], group: Group, count: int, li
         costs.per_row[Op.FORWARD] / costs.per_pair[Op.FORWARD],
         costs.per_row[Op.BACKWARD] / costs.per_pair[Op.BACKWARD],
     )
-    count = min(count, max(rows) // align)
+    count = min(counts[-1], max(rows) // align)
     recipe = Recipe(
         align, count, bool(job.asymmetric), thinnest_slice(costs), math.inf, weights if job.balance == "flops" else None
     )
     mixes = job.layout.pp > 1 and max(sizes) * count > max(rows)
-    candidates = [
-        _pack(costs, lengths, group, replace(recipe, keys=allowance * keys))
+    candidates = (
+        _pack(costs, lengths, group, replace(recipe, count=min(count, other), keys=allowance * keys))
+        for other in counts
         for allowance in (ALLOWANCES if mixes else ALLOWANCES[:1])
-    ]
+    )
 
     def crowding(packing: Packing) -> int:
         """Rows by which the limit keeps the pipeline from filling."""
-        return max(0, packing.least_held + job.layout.pp * max(rows) // count - limit) if limit else 0
+        return max(0, packing.least_held + job.layout.pp * max(rows) // packing.count - limit) if limit else 0
 
     return min(candidates, key=lambda packing: (crowding(packing), packing.estimate()))
 

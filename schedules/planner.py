@@ -8,12 +8,13 @@ itself and all agree.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from schedules.finish import finish_plan
 from schedules.job import Job
-from schedules.memory import tokens_that_fit
+from schedules.lanes import joint_groups
+from schedules.memory import shortfall, tokens_that_fit
 from schedules.orders import Order, alternating_order, forward_order, peak_held
 from schedules.packing import Packing, choose_packing
 from schedules.plan import Op, Pack, Plan, PlanError, ReplicaPlan
@@ -28,11 +29,26 @@ def plan_step(job: Job, lengths: Sequence[int], replica: int | None = None, *, t
 
     `train=False` runs forward only. A plan that exceeds the memory budget is still returned.
     """
-    return finish_plan(job, order_step(job, lengths, replica, train=train), train=train)
+    plan = finish_plan(job, order_step(job, lengths, replica, train=train), train=train)
+    if train and job.schedule == "zero_bubble" and job.device_bytes is not None:
+        # What a delayed weight gradient holds can be neither recomputed nor offloaded, so try without delaying any.
+        lean = replace(job, schedule="interleaved")
+        for group in joint_groups(plan):
+            if shortfall(job, replace(plan, replicas=group)):
+                other = finish_plan(lean, order_step(lean, lengths, min(group)))
+                other = replace(other, replicas={index: other.replicas[index] for index in group})
+                if not shortfall(job, other):
+                    plan = replace(plan, replicas=plan.replicas | other.replicas)
+    return plan
 
 
 def order_step(job: Job, lengths: Sequence[int], replica: int | None = None, *, train: bool = True) -> Plan:
     """As `plan_step`, but with compute actions only, and unchecked: what a search needs to simulate."""
+    return order_replicas(job, lengths, range(job.layout.replicas) if replica is None else [replica], train=train)
+
+
+def order_replicas(job: Job, lengths: Sequence[int], wanted: Collection[int], *, train: bool = True) -> Plan:
+    """The compute actions of the wanted replicas, and of those that they share documents with."""
     assert job.stages and job.pack_tokens, "choose_settings comes first"
     lengths, align = tuple(map(int, lengths)), job.layout.tp
     if job.pack_tokens < align:
@@ -47,7 +63,7 @@ def order_step(job: Job, lengths: Sequence[int], replica: int | None = None, *, 
         _check_in_flight(job, max(_longest(lengths, group, align) for group in groups))
     replicas: dict[int, ReplicaPlan] = {}
     for group in groups:
-        if replica is None or replica in group.replicas:
+        if any(replica in wanted for replica in group.replicas):
             limit = _limit(job, _longest(lengths, group, align)) if train else None
             replicas |= _plan_group(job, lengths, group, most_rows, limit, train)
     return Plan(lengths, align, job.stages or (), replicas)
@@ -100,12 +116,13 @@ def _plan_group(
     if not rows:
         return dict.fromkeys(group.replicas, ReplicaPlan((), (), ((),) * pp, recompute))
 
-    # Replicas have equal work, so with equally many packs, one with long documents has no slower packs than the rest.
-    count = -(-most_rows // job.pack_tokens)
+    count = -(-rows // job.pack_tokens)
     if limit is not None and rows > limit:
         fills = (limit - _longest(lengths, group, align)) // (pp + 1)
         count = max(count, -(-rows // max(fills, job.pack_tokens // SHRINK, 1)))
-    packing = choose_packing(job, lengths, group, count, limit)
+    # A replica with long documents has fewer rows. With as many packs as the others, its packs are no slower.
+    counts = sorted({count, max(count, -(-most_rows // job.pack_tokens))})
+    packing = choose_packing(job, lengths, group, counts, limit)
     order = _order(job, packing, limit) if train else forward_order(job, packing.count)
 
     plans = {}

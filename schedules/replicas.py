@@ -18,7 +18,9 @@ from schedules.job import Job
 from schedules.plan import Op, Pack, Slice
 
 OUTLIER_SHARES = (0.9, 0.6, 0.4)  # tried in turn: the most of a replica's work that one document may be
-JOINT_LOSS = 0.02  # what replicas lose by waiting for each other in joint passes
+LEAST_GAIN = 0.01  # of the step's time, for a merge to be worth its while
+JOINT_LOSS = 0.05  # of a shared document's time, lost by replicas that wait for each other
+STALL, MOST_STALL = 2.0, 0.1  # a long document's bubble: in packs for each of the pipeline's depth; and as a share
 THIN_SLICE_LOSS = 1.5  # the thinnest slice worth cutting takes this many times as long, a pair, as a thick one
 
 
@@ -49,18 +51,24 @@ def thinnest_slice(costs: Costs) -> int:
 class _Prices:
     """Seconds that a document adds to a replica's busiest rank."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, tokens: int) -> None:
         assert job.stages and job.pack_tokens
         self.costs = costs = Costs(job)
         self.align, self.pack_tokens, pp = job.layout.tp, job.pack_tokens, job.layout.pp
         passes = (Op.FORWARD, Op.BACKWARD)
-        row = sum(costs.per_row[op] + costs.per_pass[op] / job.pack_tokens for op in passes)
+        row = sum(costs.per_row[op] for op in passes)
         head = sum(costs.head_per_row[op] for op in passes)
         ranks = [(sum(job.stages[rank::pp]), head * (rank == pp - 1)) for rank in range(pp)]
         self.layers, head = max(ranks, key=lambda rank: rank[0] * row + rank[1])
         self.row = self.layers * row + head
         self.pair = self.layers * sum(costs.per_pair[op] for op in passes)
         self.thinnest = max(thinnest_slice(costs), self.align)
+        packs = max(1.0, tokens / (job.layout.replicas * job.pack_tokens))
+        self.stall = min(MOST_STALL, STALL * (pp - 1) * pp / len(job.stages) / packs)
+
+    def bubble(self, length: int, ways: int = 1) -> float:
+        """What a replica's longest document adds to its bubble, by making some packs slower than the rest."""
+        return self.stall * self.pair * length * length / 2 / ways if length > ways * self.pack_tokens else 0.0
 
     def whole(self, length: int) -> float:
         return self.row * (length + -length % self.align) + self.pair * length * (length + 1) / 2
@@ -74,16 +82,19 @@ class _Prices:
     def shared(self, length: int, ways: int) -> float:
         """To each of `ways` replicas."""
         rows = max(1, length // ways)
-        piece = Slice(0, (length - rows) // 2, (length + rows) // 2)
-        alone = self.costs.work(Pack((piece,)))
-        joint = self.costs.work(Pack((piece,), 0, tuple((other, piece) for other in range(1, ways))))
-        exchange = sum(self.costs.layer(op, joint) - self.costs.layer(op, alone) for op in (Op.FORWARD, Op.BACKWARD))
-        return self.whole(length) / ways + self.layers * exchange
+        size = min(rows, self.pack_tokens)
+        exchange = 0.0
+        for start in (length // 8, length // 2, 7 * length // 8):  # early on, attention is too short to hide it
+            piece = Slice(0, start, start + size)
+            alone = self.costs.work(Pack((piece,)))
+            joint = self.costs.work(Pack((piece,), 0, tuple((other, piece) for other in range(1, ways))))
+            exchange += (joint.attention + joint.attention_backward - alone.attention - alone.attention_backward) / 3
+        return (1 + JOINT_LOSS) * (self.whole(length) / ways + self.layers * exchange * rows / size)
 
 
 def assign(job: Job, lengths: Sequence[int], limit: int | None = None) -> list[Group]:
     """The step's groups, in order. `limit` is the most rows that a replica may hold; longer documents are shared."""
-    prices = _Prices(job)
+    prices = _Prices(job, sum(lengths))
     documents = sorted((index for index, length in enumerate(lengths) if length), key=lambda index: -lengths[index])
     widths = _merge_widths(job, [lengths[index] for index in documents], prices, limit) if job.merge else []
     return _deal(job, lengths, documents, widths, prices)[0]
@@ -112,7 +123,7 @@ def _merge_widths(job: Job, lengths: list[int], prices: _Prices, limit: int | No
 
     def seconds(widths: list[int]) -> float:
         loads = _deal(job, longest, range(len(longest)), widths, prices)[1]
-        return max(max(loads), sum(loads) / replicas + others) * (1 + JOINT_LOSS * bool(widths))
+        return max(max(loads), sum(loads) / replicas + others) * (1 + LEAST_GAIN * bool(widths))
 
     return min(map(widths_at, (math.inf, *OUTLIER_SHARES)), key=seconds)
 
@@ -143,13 +154,14 @@ def _deal(
         if able:
             group = min(able, key=lambda group: loads[group.replicas.start])
             group.shared.append(document)
-            price = prices.shared(length, len(group.replicas))
+            ways = len(group.replicas)
+            price = prices.shared(length, ways) + prices.bubble(length, ways) * (len(group.shared) == 1)
             for replica in group.replicas:
                 loads[replica] += price
-        elif outlier or length >= cp * prices.thinnest > prices.thinnest:
+        elif outlier or placed < replicas or length >= cp * prices.thinnest > prices.thinnest:
             replica = loads.index(min(loads))
+            loads[replica] += prices.whole(length) + prices.bubble(length) * (not loads[replica])
             private[replica].append(document)
-            loads[replica] += prices.whole(length)
         else:
             break
         placed += 1

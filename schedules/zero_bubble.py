@@ -22,11 +22,13 @@ from schedules.plan import Action, Op
 
 F, B, I, W = Op.FORWARD, Op.BACKWARD, Op.INPUT_GRAD, Op.WEIGHT_GRAD  # noqa: E741
 
+SPARE_PACKS = 3  # a rank keeps this many packs' weight gradients in hand, and at least one for each rank
+
 
 def timed_order(job: Job, packing: Packing, limit: int | None, split: bool) -> Order:
     """`limit` is in rows held through all of a rank's layers. Without `split`, no weight gradient is put off."""
     pp, count, lag = job.layout.pp, packing.count, packing.lag
-    rounds = even_rounds(count, lag, pp)
+    rounds = even_rounds(count, lag, pp + pp // 4)  # some slack, for packs of uneven cost
     warm_up = warm_ups(job, rounds, lag)
     enough = _round_peak(packing, rounds) + (pp + 1) * max(work.rows for work in packing.forward_work[0])
     limit = min(limit or enough, enough)
@@ -35,7 +37,8 @@ def timed_order(job: Job, packing: Packing, limit: int | None, split: bool) -> O
         edges = [*range(size, count, size), count]
         rounds = Rounds([0, *(packing.needs[edge - 1] for edge in edges[:-1]), count], [0, *edges])
         size //= 2
-    return _Pipeline(job, packing, rounds, limit, warm_up, pp if split else 0).run()
+    spare = max(pp, SPARE_PACKS * (job.virtual_stages or 1)) if split else 0
+    return _Pipeline(job, packing, rounds, limit, warm_up, spare).run()
 
 
 def _round_peak(packing: Packing, rounds: Rounds) -> int:
@@ -132,8 +135,8 @@ class _Pipeline:
         rank = self.ranks[index]
         stage, pack = rank.backwards[rank.backward]
         rank.backward += 1
-        draining = len(rank.backwards) - rank.backward < self.spare
-        split = stage > 0 and (draining or len(rank.put_off) < self.spare)
+        draining = len(rank.backwards) - rank.backward < len(self.ranks)
+        split = stage > 0 and self.spare > 0 and (draining or len(rank.put_off) < self.spare)
         if split:
             held = self.stages[stage] * self.rows[B][pack]
             rank.put_off.append((stage, pack, held))

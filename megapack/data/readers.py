@@ -41,6 +41,8 @@ class Reader:
         self.empty = 0
         self.empty_files: list[Path] = []
         self.binary: list[Path] = []
+        self.texts: list[Path] = []
+        self.has_records = False
 
     def __iter__(self) -> Iterator[Record]:
         for file in self.files:
@@ -62,11 +64,13 @@ class Reader:
             if rows == 0 and self.binary[-1:] != [file.path]:
                 self.empty_files.append(file.path)
 
-    def skipped(self) -> list[str]:
+    def notes(self) -> list[str]:
         notes = [f"empty texts skipped: {self.empty:,}"] if self.empty else []
         for kind, paths in (("binary files", self.binary), ("files with no records", self.empty_files)):
             if paths:
                 notes.append(f"{kind} skipped: {len(paths):,}, such as {paths[0]}")
+        if self.has_records and self.texts:
+            notes.append(f"files read as plain text among the records: {len(self.texts):,}, such as {self.texts[0]}")
         return notes
 
     def _read(self, file: InputFile, raw: IO[bytes]) -> Iterator[Record | None]:
@@ -95,7 +99,7 @@ class Reader:
             elif suffix == ".json":
                 yield from self._json_or_text(path, list(_limited(path, lines)))
             else:
-                yield _text(path, lines)
+                yield self._text(path, lines)
 
     def _is_record(self, value: Any) -> bool:
         """Tells records under another name, such as train.txt or part-0001.gz, from text."""
@@ -112,7 +116,23 @@ class Reader:
             _, first = next(self._json_whole(path, lines), ("", None))
         except UserError:
             first = None
-        yield from self._records(self._json_whole(path, lines)) if self._is_record(first) else [_text(path, lines)]
+        if self._is_record(first):
+            yield from self._records(self._json_whole(path, lines))
+        else:
+            yield self._text(path, lines)
+
+    def _text(self, path: Path, lines: Iterable[str]) -> Text | None:
+        kept, size = [], 0
+        for number, line in enumerate(lines, 1):
+            if not line.isascii():
+                check_text(line, f"{path}, line {number}")
+            if (size := size + len(line.encode())) > MAX_DOCUMENT_BYTES:
+                raise too_large(str(path))
+            kept.append(line)
+        if not kept:
+            return None
+        self.texts.append(path)
+        return Text(str(path), "".join(kept))
 
     def _records(self, rows: Iterable[Row]) -> Iterator[Record | None]:
         fields: Sequence[str] = ()
@@ -121,6 +141,7 @@ class Reader:
                 raise UserError(f'{where}: {row!r:.40} is not a JSON object. Write each record as {{"text": "..."}}.')
             if not all(field in row for field in fields) or not fields:
                 fields = choose_fields(row, self.fields, where)
+            self.has_records = True
             yield make_record(row, fields, where)
 
     def _json_lines(self, path: Path, lines: Iterable[str]) -> Iterator[Row]:
@@ -198,14 +219,3 @@ def _limited(path: Path, lines: Iterable[str]) -> Iterator[str]:
                 f"{path} is JSON of over {MAX_JSON_CHARACTERS >> 20} MiB. Write it as JSONL, which streams."
             )
         yield line
-
-
-def _text(path: Path, lines: Iterable[str]) -> Text | None:
-    kept, size = [], 0
-    for number, line in enumerate(lines, 1):
-        if not line.isascii():
-            check_text(line, f"{path}, line {number}")
-        if (size := size + len(line.encode())) > MAX_DOCUMENT_BYTES:
-            raise too_large(str(path))
-        kept.append(line)
-    return Text(str(path), "".join(kept)) if kept else None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from megapack.errors import UserError
 
-MAX_DOCUMENT_BYTES = 32 << 20  # a tokenizer needs about a hundred times its text in memory
+MAX_DOCUMENT_BYTES = 32 << 20  # a tokenizer needs about 150 times its text in memory
 USUAL_FIELDS = (("messages",), ("conversations",), ("prompt", "completion"), ("prompt", "response"), ("text",))
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant"}

@@ -47,7 +47,7 @@ def tokenise(
             learned_tokens += sum(counts)
             unanswered += counts.count(0)
             show(reader.bytes_read, writer.tokens)
-        meta["notes"] = reader.skipped() + ([f"records without a response: {unanswered:,}"] if unanswered else [])
+        meta["notes"] = reader.notes() + ([f"records without a response: {unanswered:,}"] if unanswered else [])
         meta |= {"documents": writer.documents, "tokens": writer.tokens}
         if writer.masked:
             meta["learned"] = learned_tokens

@@ -86,6 +86,7 @@ def write_model(
             print(f"Warning: the tokenizer has {tokenizer.vocab:,} tokens, and the model only {model['vocab']:,}")
         if tokenizer.folder is not None:  # it may list more tokens that end a turn
             generation |= read_json(tokenizer.folder / "generation_config.json")
+            generation.pop("_from_model_config", None)
     if model["from_pretrained"]:
         positions = max(positions, _pretrained_positions(model["from_pretrained"]))
     # transformers would keep the padding token's embedding from learning, as megapack has not.
@@ -122,6 +123,8 @@ def _write_weights(out: Path, shapes: dict[str, tuple[int, ...]], read: ReadWeig
 def _tokenizer_of(run: Mapping[str, Any]) -> Tokenizer | None:
     """The one that `prepare` noted beside the data, which also has the chat template in use; else the run's own."""
     name, entries = run["data"]["tokenizer"], as_list(run["data"]["path"])
+    if not entries and not run["model"]["from_pretrained"]:
+        name = BYTES  # the built-in corpus uses no other
     problem = "the run's data does not say which it used"
     try:
         prefixes, _ = locate(entries[0], "data.path") if entries else ([], [])

@@ -174,9 +174,10 @@ def test_a_folder_is_read_in_order_and_what_is_skipped_is_told(tmp_path):
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     reader = Reader(find_files(str(tmp_path), "key"), [])
     assert [record.text for record in reader] == ["z", "b", "c", "d", files["package.json"]]
-    assert reader.skipped() == [
+    assert reader.notes() == [
         "empty texts skipped: 1",
         f"binary files skipped: 1, such as {tmp_path}/logo.png",
         f"files with no records skipped: 1, such as {tmp_path}/failed.jsonl",
+        f"files read as plain text among the records: 3, such as {tmp_path}/a/z.py",
     ]
     assert len(find_files(f"{tmp_path}/*.json*", "key")) == 4

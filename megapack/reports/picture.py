@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,10 +22,11 @@ from schedules.costs import Costs
 from schedules.plan import Op, Pack
 from schedules.simulator import Simulation
 
-COLOURS = ("#d1342f", "#1f6fc4", "#ee9a00", "#1e9659", "#8548b8", "#00a0ad", "#d457a0", "#8a5a2b")
+COLOURS = ("#d1342f", "#1f6fc4", "#ee9a00", "#1e9659", "#8548b8", "#00a0ad")
 OTHERS = "#77828f"
 STRENGTH = {Op.FORWARD: 0.42, Op.BACKWARD: 1.0, Op.INPUT_GRAD: 1.0, Op.WEIGHT_GRAD: 0.7}  # of the colour, over white
 INK = "#22272e"
+LEGEND: Mapping[str, Any] = {"fontsize": 9, "handlelength": 1.0, "handletextpad": 0.4, "columnspacing": 1.2}
 OUTLINED = 400  # with more actions than this on a rank, lines between them would hide them
 
 
@@ -37,7 +39,8 @@ def draw_step(simulations: Mapping[str, Simulation]) -> Figure:
     colours = dict(zip(sorted(shown, key=lambda document: (-lengths[document], document)), COLOURS, strict=False))
 
     timeline = min(3.0, max(0.9, 0.25 * job.layout.pp))
-    figure = Figure(figsize=(12, 0.9 + len(simulations) * (timeline + 1.25)), dpi=140, layout="constrained")
+    figure = Figure(figsize=(12, 0.9 + len(simulations) * (timeline + 1.25)), dpi=140)
+    figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.06)
     axes = figure.subplots(2 * len(simulations), sharex=True, height_ratios=[timeline, 0.75] * len(simulations))
     top = max(max(s.peak_activation_bytes[replicas[name]]) for name, s in simulations.items())
     for (name, simulation), upper, lower in zip(simulations.items(), axes[0::2], axes[1::2], strict=True):
@@ -56,11 +59,8 @@ def draw_step(simulations: Mapping[str, Simulation]) -> Figure:
         f"{job.cluster.name} (tp {layout.tp}, pp {layout.pp}){which}",
         fontsize=9,
     )
-    figure.legend(handles=_legend(lengths, colours), loc="outside lower center", ncols=12, frameon=False, **_SMALL)
+    figure.legend(handles=_legend(lengths, colours), loc="outside lower center", ncols=12, frameon=False, **LEGEND)
     return figure
-
-
-_SMALL = {"fontsize": 8, "handlelength": 1.0, "handletextpad": 0.4, "columnspacing": 1.2}
 
 
 def _slowest_replica(simulation: Simulation) -> int:
@@ -127,7 +127,7 @@ def _draw_memory(axes: Axes, simulation: Simulation, replica: int, top: int) -> 
         axes.step(first.seconds, first.host_bytes / scale, where="post", color="#c77700", linewidth=0.7, label=label)
     axes.set_ylim(0, 1.4 * max(top, first.host_bytes.max()) / scale)
     axes.set_ylabel(f"activations\n{unit}", fontsize=9)
-    axes.legend(loc="upper right", ncols=3, frameon=False, borderaxespad=0, **_SMALL)
+    axes.legend(loc="upper right", ncols=3, frameon=False, borderaxespad=0, **LEGEND)
 
 
 def _legend(lengths: tuple[int, ...], colours: Mapping[int, str]) -> list[Patch]:

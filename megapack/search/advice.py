@@ -28,11 +28,12 @@ def lack_of_memory(jobs: Sequence[Job], longest: int) -> str:
     """For jobs that all exceed their budget, the one that comes nearest."""
     job = min(jobs, key=lambda job: least_need(job, longest).total)
     need, world = least_need(job, longest), job.layout.world
+    degrees = f" with {spell_layout(job.layout)}" * (world > 1) + ", the leanest layout" * (len(jobs) > 1)
     return (
-        f"a model of {job.shape.parameters:,} parameters does not fit on {world} device{'s' * (world > 1)}.\n"
-        f"  Needed on each: at least {size(need.total)}, of which {size(need.state)} are weights, gradients and "
-        f"optimiser state ({spell_layout(job.layout)}).\n"
-        f"  There is: {size(job.device_bytes or 0)} (memory.device_gib)."
+        f"a model of {job.shape.parameters:,} parameters does not fit on {world} device{'s' * (world > 1)}{degrees}.\n"
+        f"  A rank needs at least {size(need.total)}: {size(need.state)} of weights, gradients and optimiser state, "
+        f"and the activations of a document of {longest:,} tokens.\n"
+        f"  It has {size(job.device_bytes or 0)} (memory.device_gib)."
     )
 
 

@@ -15,16 +15,18 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from schedules.choose import MOST_PASSES, MOST_VIRTUAL_STAGES
 from schedules.costs import Costs, Work
 from schedules.footprint import RowBytes
 from schedules.job import Job
 from schedules.memory import rank_parameters, stage_parameters, static_bytes
 from schedules.plan import Op, Pack, Slice
 from schedules.stages import split_layers
+from schedules.zero_bubble import SPARE_PACKS
 
 PASSES = (Op.FORWARD, Op.BACKWARD)
 PACK_SIZES = sorted(size << octave for octave in range(16) for size in (64, 96))
+MOST_VIRTUAL_STAGES = 12
+MOST_PASSES = 14_000  # packs times stages in a replica: more take too long to plan
 SPLIT_BUBBLE = 0.5  # the share of the bubble that delayed weight gradients leave
 JOINT_LOSS = 0.05  # of the time of context-parallel replicas, which wait for each other
 LINK_USE = 0.7  # of the link to the host; copies wait for their fragments and for each other
@@ -74,7 +76,7 @@ def _modes(job: Job) -> tuple[str, ...]:
 class _Model:
     def __init__(self, job: Job, lengths: Sequence[int]) -> None:
         self.job, self.lengths, self.costs, self.row = job, lengths, Costs(job), RowBytes(job)
-        self.rows = math.ceil((sum(lengths) + len(lengths) * (job.layout.tp - 1) / 2) / job.layout.replicas)
+        self.rows = math.ceil(sum(length + -length % job.layout.tp for length in lengths) / job.layout.replicas)
         self.keys = sum(length * length for length in lengths) / (2 * sum(lengths))  # that a typical token attends to
         self.ascending = sorted(lengths)
         self.tokens_below = [0, *accumulate(self.ascending)]
@@ -151,13 +153,13 @@ class _Model:
 
         prefix = self.longest if self.longest > work.rows else 0
         lead = max(0.0, self.longest / job.layout.cp - work.rows)
-        packs = min(count, lead / work.rows + (pp + (pp - 1) / chunks if chunks > 1 else pp))
-        # K and V of cut documents stay on the device. At worst such documents follow each other, and two are in backward.
+        packs = min(count, lead / work.rows + (pp + (pp - 1) / chunks if chunks > 1 else pp) + split * pp / 2)
+        # K and V of cut documents stay on the device. At worst they follow each other, and overlap in backward.
         cut = self.tokens_below[-1] - self.tokens_below[bisect_right(self.ascending, work.rows)]
         cut = max(prefix, cut / job.layout.dp)
         keys = min(cut, packs * work.rows * job.layout.cp + prefix) * row.kv + min(cut, 1.5 * prefix) * row.kv_grad
         fixed = state + layers * keys + (pp + 2) * work.rows * row.message
-        fixed += split * math.ceil(pp * layers / chunks / 2) * work.rows * row.weight_grad
+        fixed += split * max(pp / chunks, SPARE_PACKS) * layers * work.rows * row.weight_grad
         excess = []
         for mode, time in zip(modes, seconds, strict=True):
             kept = work.rows * (row.kept[mode] + (row.kv if mode != "full" and not prefix else 0))

@@ -51,8 +51,9 @@ def _check_product(given: dict[str, int], world: int) -> None:
     ranks, complete = prod(given.values()), len(given) == len(DEGREES)
     if world % ranks or (complete and ranks != world):
         raise UserError(
-            f"{_spell(given)} needs {'' if complete else 'a multiple of '}{ranks} ranks, and the world size is {world}. "
-            f"Change the degrees, or the ranks: torchrun --nproc-per-node {ranks} to train, cluster.gpus={ranks} to plan."
+            f"{_spell(given)} needs {'' if complete else 'a multiple of '}{ranks} ranks, "
+            f"and the world size is {world}. Change the degrees, or the ranks: "
+            f"torchrun --nproc-per-node {ranks} to train, cluster.gpus={ranks} to plan."
         )
 
 

@@ -1,6 +1,6 @@
 """The search over layouts: a formula orders the candidates, and simulating the planner's own plans decides.
 
-Each round gives the leading layouts their next candidate, and there are fewer leaders each round. A trial runs the
+Each turn goes to the layout with the most promise, which tries one change from its best settings. A trial runs the
 first replica, which has the longest document, and the last, which has many short ones; the winner is run in full. The
 work is limited by a count of simulated actions and not by a clock, so every rank makes the same choice.
 """
@@ -22,8 +22,11 @@ from schedules.simulator import Simulation, simulate
 
 Steps = Sequence[Sequence[int]]
 
-ROUNDS = (12, 8, 6, 4, 4, 3, 3, 2, 2, 2, 1, 1, 1, 1)  # layouts that get another trial
-HOPELESS = 1.5  # a layout whose estimate is this many times the best simulated time is not simulated
+TRIALS = 48
+OPENING = 10  # this many layouts get a first trial, if the work allows, whatever their promise
+HANDICAP = 1.2  # on the estimate of a layout that the formula finds a little short of memory
+DOUBT = 0.03  # each trial adds this share to a layout's estimate, until its simulated time is the lower
+FATIGUE = 0.004  # and this share to the result, so that the runners-up get their turns
 SEARCH_ACTIONS = 800_000  # about 20 seconds of one core
 TRIAL_ACTIONS = 20_000  # further sample steps are simulated only while a trial stays below this
 
@@ -92,22 +95,17 @@ def rank_jobs(jobs: Sequence[Job], steps: Steps) -> Ranking:
     passes = sum(steps[0]) / (first.pack_tokens or 1) * len(first.stages or ())
     steps = steps[: max(1, int(TRIAL_ACTIONS / (2 * passes)))]
 
-    field: list[_Entrant] = []
-    unsimulated = []
-    for found in options:
-        fastest = min((entrant.best.seconds for entrant in field if not entrant.best.problem), default=math.inf)
-        promising = len(field) < ROUNDS[0] and found[0].seconds < HOPELESS * fastest
-        worthwhile = promising and _spent(field) < SEARCH_ACTIONS / 2
-        if not field or (worthwhile and _may_fit(found[0], max(steps[0]))):
-            field.append(_Entrant(found, steps, flips=jobs[0].asymmetric is None))
-        else:
-            unsimulated.append(found[0])
-    for width in ROUNDS[1:]:
-        field.sort(key=lambda entrant: entrant.best.score)
-        for entrant in field[:width]:
-            if _spent(field) < SEARCH_ACTIONS:
-                entrant.advance()
+    entrants = [_Entrant(found, steps, flips=jobs[0].asymmetric is None) for found in options]
+    hopefuls = [one for one in entrants if _may_fit(one.estimate, max(steps[0]))] or entrants[:1]
+    for turn in range(TRIALS):
+        spent = sum(entrant.actions for entrant in hopefuls)
+        if spent > SEARCH_ACTIONS:
+            break
+        opening = turn < min(OPENING, len(hopefuls)) and spent < SEARCH_ACTIONS / 3
+        (hopefuls[turn] if opening else min(hopefuls, key=_Entrant.promise)).advance()
 
+    field = [entrant for entrant in entrants if entrant.trials]
+    unsimulated = [entrant.estimate for entrant in entrants if not entrant.trials]
     while True:
         field.sort(key=lambda entrant: entrant.best.score)
         if field[0].confirmed:
@@ -121,10 +119,6 @@ def _may_fit(estimate: Estimate, longest: int) -> bool:
     return budget is None or (estimate.short < budget / 4 and least_need(estimate.job, longest).total <= budget)
 
 
-def _spent(field: list[_Entrant]) -> int:
-    return sum(entrant.actions for entrant in field)
-
-
 class _Entrant:
     """One layout, and its trials."""
 
@@ -134,7 +128,13 @@ class _Entrant:
         self.trials: dict[Job, Trial] = {}
         self.in_full: set[Job] = set()
         self.actions = 0
-        self._try(self.jobs[0])
+        self.estimate, self.exhausted = options[0], False
+
+    def promise(self) -> float:
+        """Seconds that one more trial might reach."""
+        count, hope = len(self.trials), self.estimate.seconds * (HANDICAP if self.estimate.short else 1)
+        reached = min((trial.seconds for trial in self.trials.values() if not trial.problem), default=math.inf)
+        return math.inf if self.exhausted else min(reached, hope * (1 + DOUBT * count)) * (1 + FATIGUE * count)
 
     @property
     def best(self) -> Trial:
@@ -155,6 +155,8 @@ class _Entrant:
     def advance(self) -> None:
         if job := next((job for job in self._candidates() if job not in self.trials), None):
             self._try(job)
+        else:
+            self.exhausted = True
 
     def _try(self, job: Job) -> None:
         self.trials[job] = trial = try_job(job, self.steps, None if job in self.in_full else self.replicas)
@@ -162,6 +164,7 @@ class _Entrant:
 
     def _candidates(self) -> Iterator[Job]:
         """One change from the best so far, the likeliest to help first. Then the others, in the formula's order."""
+        yield self.jobs[0]
         best, problem = self.best.job, self.best.problem
         jobs = [replace(job, asymmetric=best.asymmetric) for job in self.jobs]
         alike = [job for job in jobs if job.stages == best.stages]

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megapack.config.schema import Config
 from megapack.data.document import Document
+from parallel.launch import keep_freed_memory
 
 from .course import Outcome, best_fit, count_targets, fused_adamw, make_documents
 from .llama import Batch, make_batch, make_llama, summed_loss
@@ -36,6 +37,7 @@ class Transformers:
     ) -> None:
         """`activation_bytes` is what one pack may hold. Unset: what a GPU has free, and no limit on a CPU."""
         self.config, self.documents, self.device = config, documents, torch.device(device)
+        keep_freed_memory()  # as megapack does
         self.model = make_llama(config, self.device)
         self.weights = list(self.model.parameters())
         self.masters = self.weights if dtype == torch.float32 else [_narrow(weight, dtype) for weight in self.weights]

@@ -16,19 +16,21 @@ from torch.nn import functional
 
 from megapack.config.schema import Config
 from megapack.data.document import Document
-from megapack.errors import UserError
+from parallel.launch import keep_freed_memory
 
-from .course import Outcome, best_fit, count_targets, fused_adamw
+from .course import Outcome, best_fit, count_targets, fused_adamw, make_documents
 from .llama import Batch, make_batch, make_llama, summed_loss
 
 
 class Pipelining:
     def __init__(self, config: Config, documents: Sequence[Document], interleaved: bool) -> None:
+        keep_freed_memory()  # as megapack does
         dist.init_process_group("gloo")
         device, rank, pp = torch.device("cpu"), dist.get_rank(), dist.get_world_size()
         lengths = [len(document.tokens) for document in documents]
         packs = fill_rounds(best_fit(lengths, config.data.context), lengths, pp, whole_rounds=interleaved)
-        batches = [make_batch([documents[index] for index in pack], device) for pack in packs]
+        filler = make_documents([1], config.model.vocab, 0)  # for an empty pack: one token, with no target
+        batches = [make_batch([documents[index] for index in pack] or filler, device) for pack in packs]
         count = pp * (config.model.layers // pp if interleaved else 1)
         llama, targets = make_llama(config, device), count_targets(documents)
         stages = [
@@ -84,12 +86,13 @@ class Layers(nn.Module):
 
 
 def fill_rounds(packs: list[list[int]], lengths: Sequence[int], pp: int, whole_rounds: bool) -> list[list[int]]:
-    """Halve packs until the schedule accepts their number: at least `pp`, and to interleave, a multiple of it."""
+    """Halve packs, or else add empty ones, until there are at least `pp`, and to interleave, a multiple of it."""
     packs = list(packs)
     while len(packs) < pp or (whole_rounds and len(packs) % pp):
         divisible = [index for index, pack in enumerate(packs) if len(pack) > 1]
-        if not divisible:
-            raise UserError(f"torch's schedule needs a multiple of {pp} packs, and these documents give {len(packs)}")
-        index = max(divisible, key=lambda index: sum(lengths[document] for document in packs[index][1:]))
-        packs[index : index + 1] = [packs[index][0::2], packs[index][1::2]]
+        if divisible:
+            index = max(divisible, key=lambda index: sum(lengths[document] for document in packs[index][1:]))
+            packs[index : index + 1] = [packs[index][0::2], packs[index][1::2]]
+        else:
+            packs.append([])
     return packs

@@ -11,25 +11,28 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from pkgutil import resolve_name
 from typing import Any
-from unittest import mock
+
+import torch
 
 from megapack.errors import UserError
 from schedules.plan import PlanError
+
+PRELOADED = ["torch.distributed.pipelining", "transformers.models.llama.modeling_llama"]  # imported once for all
 
 
 class Contender:
     def __init__(self, name: str, target: str, arguments: Sequence[Any], ranks: int, cores: int) -> None:
         """Start building `target(*arguments)` on each rank. It is `module:Class`, with `step` and `description`."""
         self.name, self.pipes, self.processes = name, [], []
-        context, port = multiprocessing.get_context("spawn"), _free_port()
+        context, port = multiprocessing.get_context("forkserver"), _free_port()
+        context.set_forkserver_preload(PRELOADED)
         for rank in range(ranks):
             variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-            variables |= {"MASTER_PORT": port, "OMP_NUM_THREADS": max(1, cores // ranks)}
-            loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+            environment = {key: str(value) for key, value in (variables | meeting).items()}
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, target, arguments))
-            with mock.patch.dict(os.environ, loopback | {key: str(value) for key, value in variables.items()}):
-                process.start()
+            process = context.Process(target=_serve, args=(theirs, target, arguments, environment, cores // ranks))
+            process.start()
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
@@ -61,7 +64,9 @@ class Contender:
             process.join()
 
 
-def _serve(pipe: Connection, target: str, arguments: Sequence[Any]) -> None:
+def _serve(pipe: Connection, target: str, arguments: Sequence[Any], environment: dict[str, str], threads: int) -> None:
+    os.environ.update(environment)
+    torch.set_num_threads(max(1, threads))
     try:
         trainer = resolve_name(target)(*arguments)
         pipe.send((None, trainer.description))

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from megapack.config.load import load_config
-from megapack.errors import UserError
 from scripts.peers.course import Outcome, best_fit, count_targets, make_documents
 from scripts.peers.one_process import LOSS_BYTES, Transformers
 from scripts.peers.pipelining import fill_rounds
@@ -41,8 +40,7 @@ def test_packs_are_halved_until_the_schedule_accepts_them():
     lengths = [9, 4, 3, 2, 8]
     assert fill_rounds([[0], [1, 2, 3], [4]], lengths, 2, whole_rounds=False) == [[0], [1, 2, 3], [4]]
     assert fill_rounds([[0], [1, 2, 3], [4]], lengths, 2, whole_rounds=True) == [[0], [1, 3], [2], [4]]
-    with pytest.raises(UserError, match="multiple of 2 packs"):
-        fill_rounds([[0]], lengths, 2, whole_rounds=False)
+    assert fill_rounds([[0]], lengths, 2, whole_rounds=False) == [[0], []]
 
 
 def test_the_packed_peer_is_stock_transformers_on_one_document_at_a_time(config, documents):

@@ -93,7 +93,7 @@ def find_latest(run_dir: Path, group: dist.ProcessGroup) -> tuple[Saved | None, 
 def _first_whole(
     candidates: Sequence[Path], damage: Callable[[Path], str | None]
 ) -> tuple[Saved | None, dict[Path, str]]:
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for folder in candidates:
         if not (found := damage(folder)):
             return Saved(folder, folders.read_progress(folder), read_metadata(folder)), damaged

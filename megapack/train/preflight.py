@@ -64,6 +64,8 @@ def preflight(config: Config) -> Preflight:
     data = open_data(config.data, config.model.vocab, config.train.seed)
 
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    if (on_this_node := int(os.environ.get("LOCAL_WORLD_SIZE", world))) < world:
+        config = dataclasses.replace(config, cluster=dataclasses.replace(config.cluster, gpus_per_node=on_this_node))
     budgets = local_budgets(device)
     values = to_dict(config)
     settings = {section: values[section] for section in LAYOUT_SECTIONS}
@@ -75,7 +77,8 @@ def preflight(config: Config) -> Preflight:
             check_resumable(config, data.fingerprint, saved, run_dir)
             if record.settings == settings:
                 job = make_job(config, Layout(**record.choices["layout"]), element_bytes, *budgets)
-                chosen = {name: record.choices[name] for name in CHOICES} | {"stages": tuple(record.choices["stages"])}
+                chosen = {name: record.choices[name] for name in CHOICES}
+                chosen["stages"] = tuple(chosen["stages"])
                 return Preflight(device, data, dataclasses.replace(job, **chosen), settings)
     sample = [step.lengths for step in itertools.islice(steps_from(data, data.start), SAMPLED_STEPS)]
     return Preflight(device, data, resolve_job(config, sample, world, element_bytes, *budgets), settings)

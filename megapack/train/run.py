@@ -177,8 +177,7 @@ def _claim_folder(config: Config, ranks: dist.ProcessGroup, resources: ExitStack
         return folder, owner
 
     folder, owner = on_first_rank(claim, ranks)
-    if ranks.size() > 1:
-        together(lambda: ranks.rank() and run_folder.check_shared(folder, owner, config.train.timeout_seconds), ranks)
+    together(lambda: run_folder.check_shared(folder, owner, config.train.timeout_seconds), ranks)
     return folder
 
 

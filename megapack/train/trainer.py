@@ -118,7 +118,8 @@ def _take_step(run: Run, step: Step, planned: Planned, started: float) -> Metric
 
 def _validate(run: Run) -> Metrics:
     """The loss over all validation targets, each weighing the same. Nothing, if there is no validation data."""
-    losses, targets = [], 0
+    losses: list[float] = []
+    targets = 0
     for step, planned in run.planner.ahead(run.data.validation_steps(), train=False):
         name = f"validation step {len(losses) + 1}"
         if _confer(run, planned, name)[0]:

@@ -23,7 +23,7 @@ class WandbLog:
             return
         import wandb  # takes a second
 
-        def start(mode: str) -> Any:
+        def start(mode: Any) -> Any:
             return wandb.init(
                 project=options.project,
                 entity=options.entity,

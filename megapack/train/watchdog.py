@@ -49,7 +49,7 @@ class Watchdog:
         self._closed, self._ending = threading.Event(), threading.Lock()
         # A store outlives a restart by torchrun, hence the prefix. The main thread may block on the original.
         prefix = on_first_rank(lambda: f"watchdog/{uuid.uuid4().hex}", lifeline)
-        self._store = dist.PrefixStore(prefix, lifeline.get_group_store().clone())
+        self._store = dist.PrefixStore(prefix, lifeline.get_group_store().clone())  # type: ignore[attr-defined]
         self._post(self._status(0))
         dist.barrier(lifeline)
         self._threads = [threading.Thread(target=task, daemon=True) for task in (self._watch, self._hold_lifeline)]
@@ -70,9 +70,7 @@ class Watchdog:
                 raise
             if isinstance(error, UserError):
                 self._end_all(str(error), 2)
-            where = f"rank {self.rank} on {socket.gethostname()} failed in {self._status(0).doing}"
-            time.sleep(GRACE_SECONDS)  # if this is only the echo of a peer's death, that verdict comes first
-            self._end_all(f"{where}:\n{traceback.format_exc().rstrip()}", 1)
+            self._end_all_for_exception()
 
     def close(self) -> None:
         """Return once every rank has come this far."""
@@ -123,7 +121,7 @@ class Watchdog:
         except dist.DistError:
             self._end_all("lost contact with the first node. The cause is in the log of that node.", 1)
         except Exception:  # such as a device fault, which asking for the current action brings to light
-            self._end_all(f"rank {self.rank} failed in {self._phase[1]}:\n{traceback.format_exc().rstrip()}", 1)
+            self._end_all_for_exception()
 
     def _explain_stall(self) -> str:
         before = self._statuses()
@@ -146,6 +144,13 @@ class Watchdog:
     def _statuses(self) -> list[Status]:
         values = self._store.multi_get([f"status/{rank}" for rank in range(self.world)])
         return [Status(*json.loads(value)) for value in values]
+
+    def _end_all_for_exception(self) -> NoReturn:
+        cause, doing = traceback.format_exc().rstrip(), self._phase[1]
+        with suppress(Exception):  # a device that has faulted cannot say which action it is at
+            doing = self._status(0).doing
+        time.sleep(GRACE_SECONDS)  # if this is only the echo of a peer's death, that verdict comes first
+        self._end_all(f"rank {self.rank} on {socket.gethostname()} failed in {doing}:\n{cause}", 1)
 
     def _end_all(self, message: str, exit_status: int) -> NoReturn:
         """Post this verdict unless there is one, show the one that stands, and exit without waiting for any thread."""

@@ -1,0 +1,96 @@
+"""Real launches, under torchrun."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from megapack.checkpoint.store import open_latest
+from tests.megapack.train.runs import degrees, exact, metrics, run, steps_logged, tiny, wait_until
+from tests.megapack.train.test_failures import is_running
+from tests.ranks import ENV, ROOT, free_port, torchrun_command
+
+# Stand-ins for Slurm's two commands: `srun` starts one task for each of two nodes, both on this machine.
+SRUN = """#!/bin/bash
+while [[ $1 == --* ]]; do shift; done
+SLURM_NODEID=0 "$@" & first=$!
+SLURM_NODEID=1 "$@"; second=$?
+wait $first && exit $second
+"""
+SCONTROL = """#!/bin/bash
+if [ "$1" = show ]; then printf '127.0.0.1\\n127.0.0.1\\n'; else echo "scontrol $*"; fi
+"""
+
+
+@contextmanager
+def started(command, output, **options):
+    with output.open("w") as file:
+        process = subprocess.Popen(command, stdout=file, stderr=file, **{"env": ENV, **options})
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            for one in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    one.kill()
+        process.wait()
+
+
+def test_the_slurm_example_trains_one_job_on_two_agents_and_saves_before_its_time_is_up(tmp_path):
+    for name, script in {"srun": SRUN, "scontrol": SCONTROL}.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    environment = ENV | {
+        "PATH": os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "SLURM_JOB_ID": "77",
+        "SLURM_JOB_NODELIST": "both",
+        "SLURM_JOB_NUM_NODES": "2",
+        "SLURM_GPUS_ON_NODE": "1",
+        "MASTER_PORT": str(free_port()),
+        "RUN_DIR": str(tmp_path / "nodes"),
+    }
+    settings = ["optim.decay=constant", "train.dtype=float64"]
+    command = ["bash", "scripts/train.sbatch", *tiny(tmp_path, *settings, *degrees(pp=2), "train.steps=1000000")]
+    with started(command, tmp_path / "output", env=environment, cwd=ROOT) as job:
+        wait_until(lambda: steps_logged(tmp_path / "nodes") >= 3 or job.poll() is not None)
+        job.send_signal(signal.SIGUSR1)
+        job.wait(60)
+    output = (tmp_path / "output").read_text()
+    assert "Stopped by SIGTERM" in output and output.endswith("scontrol requeue 77\n"), output
+    lines = metrics(tmp_path / "nodes")
+    assert open_latest(tmp_path / "nodes").step == len(lines) and len(lines[0]["peak_activation_bytes"]) == 2
+    run(tiny(tmp_path, *settings, "train.steps=3"))
+    for found, expected in zip(exact(tmp_path / "nodes")[:3], exact(tmp_path / "run"), strict=True):
+        assert found == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL])
+def test_sigterm_to_torchrun_saves_and_neither_signal_leaves_a_process_behind(tmp_path, sent):
+    command = [*torchrun_command(2), *tiny(tmp_path, *degrees(pp=2), "train.steps=1000000")]
+    with started(command, tmp_path / "output") as torchrun:
+        wait_until(lambda: steps_logged(tmp_path / "run") or torchrun.poll() is not None)
+        family = psutil.Process(torchrun.pid).children(recursive=True)
+        torchrun.send_signal(sent)
+        try:
+            wait_until(lambda: not any(map(is_running, family)), 25)
+        finally:
+            for process in filter(is_running, family):
+                process.kill()
+    assert len(family) == 4
+    if sent == signal.SIGTERM:
+        assert open_latest(tmp_path / "run").step == len(metrics(tmp_path / "run"))
+        assert "megapack: error" not in (tmp_path / "output").read_text()
+
+
+def test_a_mistake_in_the_data_is_one_message_and_no_rank_shows_a_traceback(tmp_path):
+    overrides = tiny(tmp_path, *degrees(pp=2))
+    os.truncate(tmp_path / "data.bin", 100)
+    result = subprocess.run([*torchrun_command(2), *overrides], env=ENV, capture_output=True, text=True, timeout=120)
+    assert result.returncode != 0 and result.stderr.count("megapack: error: ") == 1
+    assert "data.bin" in result.stderr and "/megapack/train/" not in result.stderr
+    assert not (tmp_path / "run").exists()

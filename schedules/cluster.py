@@ -33,7 +33,7 @@ class Cluster:
     overlap_cost: float = 0.1  # share of a message's or a hidden collective's time that it takes from compute
 
     latency_us: float = 15.0  # of one message or collective
-    launch_us: float = 350.0  # the host's time to launch one layer's forward; the device works meanwhile
+    launch_us: float = 350.0  # the host's time to launch one layer's forward; 0: the host is the device
     pass_us: float = 40.0  # the device's fixed time in one layer's forward
     slice_us: float = 60.0  # the host's time to launch the attention call of one slice of a cut document
 

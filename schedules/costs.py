@@ -39,7 +39,7 @@ class Work(NamedTuple):
     attention: float  # seconds in forward, with the wait for the K and V of shared documents
     attention_backward: float
     regrouped: float = 0.0  # rows that are split among several fragments, or joined from them
-    calls: int = 0  # slices with a prefix; each has an attention call of its own
+    calls: int = 0  # of the attention kernel, beyond the one for all whole documents
 
 
 class Costs:
@@ -54,6 +54,7 @@ class Costs:
         self.first_layer = (0, *accumulate(job.stages or ()))
         self.mode = "none" if job.recompute == "auto" else job.recompute
         self.kv_width = max(1, shape.kv_heads // tp) * shape.head_dim
+        self.synchronous = cluster.launch_us == 0  # a CPU: the host is the device, and it attends slice by slice
         self.latency = 0.0 if cluster.flops_only else cluster.latency_us * 1e-6
         if cluster.flops_only:
             self._count_flops()
@@ -149,7 +150,7 @@ class Costs:
         peers = _peers(pack) if pack.remote else {}
         for document, start, stop in pack.slices:
             rows += stop - start + -stop % align
-            calls += start > 0
+            calls += (start > 0) + self.synchronous
             seconds = self.attention(start, stop)
             forward += seconds[0]
             backward += seconds[1]
@@ -182,7 +183,8 @@ class Costs:
         device += (attention if op is F else attention_backward) + regrouped * self.regroup_per_row[mode]
         if op is not F and mode == "balanced":
             device += rows * self.balanced_per_row
-        seconds = max(device, self.launch[op] + calls * self.per_call)
+        host = self.launch[op] + calls * self.per_call
+        seconds = device + host if self.synchronous else max(device, host)
         return seconds + self.layer(F, work, mode) if op is not F and mode == "full" else seconds
 
     def head(self, op: Op, rows: int) -> float:

@@ -133,9 +133,8 @@ def main() -> None:
     errors = memory_errors(rows, cluster)
     print("recompute  offload  published GB  simulated")
     for row, error in zip(rows, errors, strict=True):
-        print(
-            f"{row['recompute']:9}  {row['offload_ratio']:7}  {int(row['peak_device_bytes']) / 1e9:12.1f}  {error:+9.1%}"
-        )
+        gigabytes = int(row["peak_device_bytes"]) / 1e9
+        print(f"{row['recompute']:9}  {row['offload_ratio']:7}  {gigabytes:12.1f}  {error:+9.1%}")
     for mode in ("balanced", "none"):
         print(f"Memory, recompute={mode}: {summary(errors[[row['recompute'] == mode for row in rows]])}")
 

@@ -4,9 +4,9 @@ gpus_per_node: 8
 device_gib: 4.0
 host_gib: 4.0
 peak_tflops: 0.1
-matmul_tflops: 0.068
-attention_tflops: 0.05
-attention_backward_tflops: 0.055
+matmul_tflops: 0.072
+attention_tflops: 0.046
+attention_backward_tflops: 0.05
 attention_tile: 512
 attention_fill: 0
 memory_gb_s: 8.0
@@ -16,5 +16,5 @@ host_gb_s: 4.0
 overlap_cost: 0.5
 latency_us: 150.0
 launch_us: 0.0 # the core that launches also computes, so that time is in pass_us
-pass_us: 400.0
-slice_us: 0.0
+pass_us: 800.0
+slice_us: 200.0

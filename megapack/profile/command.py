@@ -1,0 +1,167 @@
+"""`megapack profile`: measures the local devices, and writes a file for `cluster=FILE.yaml`.
+
+Launch it as you launch training. Alone it measures one device; under torchrun all the ranks work at once, as they will
+in training, and the links between them are measured too. What cannot be measured keeps the preset's value.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import yaml
+
+from megapack.config.job import make_job
+from megapack.config.load import FORMAT_VERSION, load_config
+from megapack.config.schema import Config
+from megapack.engine.engine import pick_dtype
+from megapack.errors import UserError
+from megapack.profile.layers import choose_sample, fit, fitted_keys, predict, time_sample
+from megapack.profile.links import median_seconds, time_host_link, time_link
+from parallel import launch
+from parallel.mesh import Mesh
+from schedules.cluster import Cluster
+from schedules.job import Layout
+
+HEADING = "# Written by `megapack profile`."
+REPEATS = 5
+
+
+class Profile(NamedTuple):
+    cluster: Cluster
+    measured: set[str]  # the keys that do not come from the preset
+    error: float  # of the fitted cost model on the timed actions: the sum of its misses over the sum of their times
+
+
+def profile(config: Config) -> None:
+    out = Path(config.profile.out).expanduser()
+    if os.environ.get("RANK", "0") == "0":
+        _check_out(out)
+    if config.train.device == "cuda" and not torch.cuda.is_available():
+        raise UserError("train.device=cuda, but torch finds no CUDA device. Use train.device=cpu, or a CUDA build.")
+    device = launch.pick_device(config.train.device)
+    _layout(config, int(os.environ.get("WORLD_SIZE", 1)))
+    launch.start(device, config.train.timeout_seconds)
+    try:
+        leads, ranks = dist.get_rank() == 0, dist.get_world_size()
+        if leads:
+            print(f"Timing layers of hidden size {config.model.hidden} on {ranks} x {_name(device)} ...", flush=True)
+        result = measure(config, device)
+    finally:
+        dist.destroy_process_group()
+    if leads:
+        dtype = str(pick_dtype(config.train.dtype, device)).removeprefix("torch.")
+        text = as_text(result, f"{ranks} x {_name(device)}, {dtype}, hidden size {config.model.hidden}")
+        print(text)
+        try:
+            out.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise UserError(
+                f"cannot write profile.out={out}: {error.strerror}. Save the lines above instead."
+            ) from None
+        print(f"Wrote {out}. Use it with cluster={out}")
+
+
+def measure(config: Config, device: torch.device, rows: int | None = None, repeats: int = REPEATS) -> Profile:
+    """All ranks of the default process group call this together, and get the same result."""
+    cuda, world, dtype = device.type == "cuda", dist.get_world_size(), pick_dtype(config.train.dtype, device)
+    layout, (preset, knows_peak) = _layout(config, world), _preset(config, device)
+    make_job(config, layout, dtype.itemsize)  # refuses a tp that cannot split the model, before any group is made
+    mesh = Mesh(layout.tp, layout.replicas, 1, device, config.model.shape.kv_heads, config.train.timeout_seconds)
+    device_bytes, host_bytes = (min(_gather(mesh, own)) for own in launch.local_budgets(device))
+    values: dict[str, Any] = {"name": _name(device), "device_gib": device_bytes / 2**30, "host_gib": host_bytes / 2**30}
+
+    node = int(os.environ.get("LOCAL_WORLD_SIZE", world))
+    if world > node:
+        values["gpus_per_node"] = node
+    for key, peer, exists in (("node_gb_s", 1, node > 1), ("network_gb_s", node, world > node)):
+        if exists:
+            timed = time_link(mesh, peer, repeats) if mesh.rank in (0, peer) else None
+            values["latency_us"], values[key] = _gather(mesh, timed)[0]
+    values["host_gb_s"] = float(np.mean(_gather(mesh, time_host_link(device, repeats))))
+    if cuda:
+        values["attention_fill"] = 128 * torch.cuda.get_device_properties(device).multi_processor_count
+    if not knows_peak:
+        values["peak_tflops"] = max(_gather(mesh, _square_matmul_tflops(device, dtype, repeats)))
+
+    cluster = replace(preset, **values)
+    job = make_job(replace(config, cluster=cluster), layout, dtype.itemsize, device_bytes, host_bytes)
+    sample = choose_sample(job, rows or (16384 if cuda else 2048))
+    measured = np.mean(_gather(mesh, time_sample(config, sample, mesh, repeats)), axis=0)
+    cluster = _gather(mesh, fit(sample, measured, cluster))[0]
+    if not knows_peak:
+        cluster = replace(cluster, peak_tflops=max(cluster.peak_tflops, cluster.matmul_tflops))
+    error = np.abs(predict(sample, cluster) - measured).sum() / measured.sum()
+    return Profile(cluster, {*values, *fitted_keys(cluster)}, float(error))
+
+
+def as_text(result: Profile, subject: str) -> str:
+    lines = [
+        HEADING,
+        f"# {subject}. The cost model misses the timed passes by {result.error:.1%}.",
+        f"version: {FORMAT_VERSION}",
+    ]
+    for key, value in asdict(result.cluster).items():
+        if key not in ("gpus", "flops_only"):
+            line = yaml.safe_dump({key: float(f"{value:.4g}") if isinstance(value, float) else value}, width=1000)
+            lines.append(line.strip() + ("" if key in result.measured else " # not measured"))
+    return "\n".join(lines) + "\n"
+
+
+def _check_out(out: Path) -> None:
+    if out.suffix not in (".yaml", ".yml"):
+        raise UserError(f"profile.out={out} must end in .yaml, for cluster= to load it. Rename it.")
+    if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
+        raise UserError(f"profile.out={out} is not in a folder that can be written. Create it, or choose another.")
+    if out.exists() and not (out.is_file() and out.read_bytes().startswith(HEADING.encode())):
+        raise UserError(f"profile.out={out} exists, and is not a profile. Choose another name, or remove it.")
+
+
+def _layout(config: Config, world: int) -> Layout:
+    tp = config.parallel.tp or 1
+    if world % tp:
+        raise UserError(
+            f"parallel.tp={tp} does not divide the {world} ranks launched. Leave it unset, or run "
+            f"`torchrun --nproc-per-node {tp} -m megapack profile`."
+        )
+    return Layout(tp=tp, dp=world // tp)
+
+
+def _preset(config: Config, device: torch.device) -> tuple[Cluster, bool]:
+    """What fills the gaps, and whether its data-sheet peak is this device's."""
+    if config.cluster.flops_only:
+        raise UserError(
+            "cluster=ideal describes no real device, so a profile cannot start from it. Leave cluster unset."
+        )
+    if replace(config.cluster, gpus=None) != Cluster():
+        return config.cluster, config.cluster.name != "cpu" and config.cluster.name in _name(device).lower()
+    if device.type == "cpu":
+        return load_config(["cluster=cpu"], "plan").cluster, False
+    for name in ("h100", "h800", "a100"):
+        if name in _name(device).lower() and "pcie" not in _name(device).lower():
+            return load_config([f"cluster={name}"], "plan").cluster, True
+    return config.cluster, False
+
+
+def _name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"cpu with {threads} thread{'s' * (threads > 1)}"
+
+
+def _square_matmul_tflops(device: torch.device, dtype: torch.dtype, repeats: int) -> float:
+    side = 8192 if device.type == "cuda" else 768
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
+    return 2 * side**3 / median_seconds(device, lambda: matrix @ matrix, repeats) / 1e12
+
+
+def _gather(mesh: Mesh, value: Any) -> list[Any]:
+    values: list[Any] = [None] * mesh.host.size
+    dist.all_gather_object(values, value, group=mesh.host.handle)
+    return values

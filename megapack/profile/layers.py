@@ -1,0 +1,160 @@
+"""Times the real layers on a spread of packs, and fits the cost model's constants to those times.
+
+The sample has tiny packs, which show the fixed costs; packs of short documents, which show the matmuls and the small
+operations; and a long document in ever thinner slices, which shows attention. It runs through the executor, once with
+whole backwards and once with split ones: W is nothing but matmuls, which tells those from the rest.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from megapack.config.schema import Config
+from megapack.data.document import Document
+from megapack.engine.engine import Engine
+from megapack.errors import UserError
+from parallel.mesh import Mesh
+from schedules.cluster import Cluster
+from schedules.costs import Costs
+from schedules.job import Job
+from schedules.lanes import CODES, Array
+from schedules.memory import size
+from schedules.plan import Action, Op, Pack, Plan, ReplicaPlan, Slice
+from schedules.simulator import simulate
+from schedules.timeline import durations
+
+TIMED_STAGE = 1  # the embedding and the head get stages of their own, on either side
+VOCAB = 256
+FITTED = ("matmul_tflops", "attention_tflops", "attention_backward_tflops", "memory_gb_s", "pass_us", "slice_us")
+PRIOR = 0.02  # a constant's pull towards its first value, where the times say little about it; one time weighs 1
+LONGEST_RUN = 2.0  # seconds, as predicted, for one run of the sample
+FEWEST_ROWS = 128
+
+
+class Sample(NamedTuple):
+    job: Job
+    plans: list[Plan]
+
+
+def choose_sample(job: Job, rows: int) -> Sample:
+    """The largest sample, with packs of up to `rows`, that fits the device and runs quickly."""
+    while True:
+        for layers in (2, 1):
+            shape = replace(job.shape, layers=layers, vocab=VOCAB, tied=False)
+            small = replace(job, shape=shape, stages=(0, layers, 0), recompute="none", offload="none")
+            plans = [_plan(small, rows, split) for split in (False, True)]
+            simulations = [simulate(small, plan) for plan in plans]
+            needed = max(simulation.peak_device_bytes[0][0] for simulation in simulations)
+            fits = job.device_bytes is None or needed <= job.device_bytes
+            quick = simulations[0].pipeline_seconds <= LONGEST_RUN
+            if fits and (quick or (rows <= FEWEST_ROWS and layers == 1)):
+                return Sample(small, plans)
+        if rows <= FEWEST_ROWS:
+            raise UserError(
+                f"one layer of this model needs {size(needed)} on a rank, and there is {size(job.device_bytes or 0)}. "
+                "Profile a smaller model, or split it with parallel.tp under torchrun."
+            )
+        rows //= 2
+
+
+def _plan(job: Job, rows: int, split: bool) -> Plan:
+    tp = job.layout.tp
+    tiny, unit = 4 * tp, -(-rows // (16 * tp)) * tp
+    # Each entry is some documents, as the sizes of their slices. Small ones come first, while the device has no queue.
+    batches = [
+        [[tiny]],
+        [[8 * tiny]],
+        [[tiny, tiny]] * 8,
+        [[unit]],
+        [[unit]] * 4,
+        [[4 * unit]],
+        [[8 * unit]],
+        [[2 * unit]] * 8,
+        [[16 * unit, 8 * unit, 4 * unit, 2 * unit, unit, unit]],
+    ]
+    lengths: list[int] = []
+    packs: list[Pack] = []
+    actions: list[Action] = []
+    for batch in batches:
+        documents, first = range(len(lengths), len(lengths) + len(batch)), len(packs)
+        lengths += map(sum, batch)
+        for start, stop in pairwise([0, *accumulate(batch[0])]):
+            packs.append(Pack(tuple(Slice(document, start, stop) for document in documents)))
+        actions += [Action(Op.FORWARD, stage, pack) for pack in range(first, len(packs)) for stage in range(3)]
+        for pack in reversed(range(first, len(packs))):
+            ops = (Op.INPUT_GRAD, Op.WEIGHT_GRAD) if split else (Op.BACKWARD,)
+            actions += [Action(op, stage, pack) for stage in reversed(range(3)) for op in ops]
+    replica = ReplicaPlan(tuple(packs), tuple(packs), (tuple(actions),), ("none",) * job.shape.layers)
+    return Plan(tuple(lengths), tp, job.stages or (), {0: replica})
+
+
+def time_sample(config: Config, sample: Sample, mesh: Mesh, repeats: int) -> Array:
+    """This rank's median seconds for each action of the timed stage. All ranks run it at once, as in training."""
+    model = replace(config.model, layers=sample.job.shape.layers, vocab=VOCAB, tied=False)
+    engine = Engine(replace(config, model=model), sample.job, mesh)
+    engine.initialise()
+    random = np.random.default_rng(0)
+    documents = [Document(*random.integers(VOCAB, size=(2, length))) for length in sample.plans[0].lengths]
+    runs = []
+    for _ in range(1 + repeats):  # the first compiles kernels and fills the allocator
+        seconds = []
+        for plan in sample.plans:
+            engine.optimizer.zero_grad()
+            own = replace(plan, replicas={mesh.replica: plan.replicas[0]})
+            with engine.execute(own, documents, 1 / sum(plan.lengths)) as executor:
+                synchronise(mesh.device)
+            spans = executor.clock.spans()
+            # From the stop before, so that the executor's own work between two passes counts.
+            seconds += [span.stop - last.stop for last, span in pairwise(spans) if span.action.stage == TIMED_STAGE]
+        runs.append(seconds)
+    return np.median(runs[1:], axis=0)
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def predict(sample: Sample, cluster: Cluster) -> Array:
+    """The cost model's seconds for the same actions."""
+    table = durations(Costs(replace(sample.job, cluster=cluster)), sample.plans[0].replicas[0])
+    actions = (action for plan in sample.plans for action in plan.replicas[0].actions[0])
+    return np.array([table[CODES[op], stage, pack] for op, stage, pack, *_ in actions if stage == TIMED_STAGE])
+
+
+def fitted_keys(cluster: Cluster) -> list[str]:
+    """A CPU launches nothing, and its attention's tiles are large enough to show."""
+    return [*FITTED, "launch_us" if cluster.launch_us else "attention_tile"]
+
+
+def fit(sample: Sample, measured: Array, cluster: Cluster) -> Cluster:
+    """Least squares on the logarithms of times and constants, by Gauss-Newton. Longer actions weigh more."""
+    keys = fitted_keys(cluster)
+    first = np.log([max(getattr(cluster, key), 1e-6) for key in keys])
+    weights = (measured / measured.mean()) ** 0.25
+
+    def with_values(logarithms: Array) -> Cluster:
+        return replace(cluster, **dict(zip(keys, np.exp(logarithms).tolist(), strict=True)))
+
+    def errors(logarithms: Array) -> Array:
+        misses = np.log(predict(sample, with_values(logarithms)) / measured)
+        return np.concatenate([weights * misses, PRIOR * (logarithms - first)])
+
+    values = first.copy()
+    for _ in range(40):
+        now = errors(values)
+        slopes = np.transpose([(errors(values + nudge) - now) / 0.01 for nudge in 0.01 * np.eye(len(keys))])
+        change = np.linalg.lstsq(slopes, -now, rcond=None)[0]
+        change /= max(1.0, np.abs(change).max())
+        while np.square(errors(values + change)).sum() > np.square(now).sum() and np.abs(change).max() > 1e-4:
+            change /= 2
+        values += change
+        if np.abs(change).max() < 1e-3:
+            break
+    fitted = with_values(values)
+    return replace(fitted, attention_tile=max(1, round(fitted.attention_tile)))

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megapack.config.schema import Config
-from megapack.config.validate import validate
+from megapack.config.validate import takes_text, validate
 from megapack.errors import UserError
 
 FORMAT_VERSION = 1
@@ -105,6 +105,8 @@ def _parse_key(key: str, value: str) -> DictConfig:
         if override.is_sweep_override():
             raise UserError(f"{key}={value} is a sweep, which megapack does not run. For a list, write [{value}].")
         parsed = override.value()
+        if isinstance(parsed, int | float) and takes_text(key):
+            parsed = value  # run.dir=2025_01_31 is not a number
     OmegaConf.update(tree, key, parsed)
     return tree
 
@@ -143,7 +145,7 @@ def _with_pretrained(values: dict[str, Any], given: DictConfig) -> dict[str, Any
             values["model"][key] = value
         elif key in ("layers", "hidden", "ffn", "heads", "kv_heads", "vocab", "tied") and given.model[key] != value:
             raise UserError(
-                f"model.{key}={given.model[key]}, but model.from_pretrained={name} has {value}. Leave model.{key} unset."
+                f"model.{key}={given.model[key]}, but model.from_pretrained={name} has {value}. Leave it unset."
             )
     values["data"]["tokenizer"] = values["data"]["tokenizer"] or name
     return values

@@ -25,21 +25,28 @@ def validate(values: dict[str, Any]) -> Config:
     return config
 
 
-def keys(section: Any = Config, prefix: str = "") -> Iterator[str]:
-    """Every dotted key, sections included."""
+def keys(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key with its type, sections included."""
     for name, hint in typing.get_type_hints(section).items():
-        yield prefix + name
+        yield prefix + name, hint
         for option in (hint, *typing.get_args(hint)):
             if dataclasses.is_dataclass(option):
                 yield from keys(option, f"{prefix}{name}.")
 
 
+def takes_text(key: str) -> bool:
+    hint = dict(keys()).get(key)
+    return str in (hint, *typing.get_args(hint))
+
+
 def _explain(error: ValidationError) -> Iterator[str]:
-    known = list(keys())
+    known = dict(keys())
     wanted: dict[str, list[str]] = {}
     for problem in error.errors():
         path, value = [str(part) for part in problem["loc"][1:]], problem["input"]
-        if problem["type"] == "unexpected_keyword_argument":
+        if problem["type"] == "value_error" and isinstance(value, dict):  # a section's own check, which names the key
+            yield problem["msg"].removeprefix("Value error, ") + "."
+        elif problem["type"] == "unexpected_keyword_argument":
             while isinstance(value, dict) and value:
                 name, value = next(iter(value.items()))
                 path.append(name)

@@ -1,4 +1,4 @@
-"""Measures when a rank's actions ran, without making the host wait for the device."""
+"""When a rank's actions ran, and which one it is at, without making the host wait for the device."""
 
 from __future__ import annotations
 
@@ -14,17 +14,26 @@ from schedules.simulator import Span
 
 
 class Clock:
-    def __init__(self, device: torch.device, enabled: bool) -> None:
-        self._cuda, self._enabled = device.type == "cuda", enabled
+    def __init__(self, device: torch.device) -> None:
+        self._cuda = device.type == "cuda"
         self._marks: list[tuple[Action, Any, Any]] = []
-        self._origin = self._now() if enabled else None
+        self._finished = 0
+        self._origin = self._now()
 
     @contextmanager
     def span(self, action: Action) -> Iterator[None]:
-        start = self._now() if self._enabled else None
+        start = self._now()
         yield
-        if self._enabled:
-            self._marks.append((action, start, self._now()))
+        self._marks.append((action, start, self._now()))
+
+    def unfinished(self) -> Action | None:
+        """The first action that the host has launched and the device has not finished. Another thread may ask."""
+        while self._cuda and self._finished < len(self._marks):
+            action, _, stop = self._marks[self._finished]
+            if not stop.query():
+                return action
+            self._finished += 1
+        return None
 
     def spans(self) -> list[Span]:
         """In seconds since the clock was made. Call it once the step's results have been read."""
@@ -38,5 +47,4 @@ class Clock:
         return event
 
     def _seconds(self, mark: Any) -> float:
-        origin: Any = self._origin
-        return float(origin.elapsed_time(mark) / 1000 if self._cuda else mark - origin)
+        return float(self._origin.elapsed_time(mark) / 1000 if self._cuda else mark - self._origin)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from megapack.config.schema import Config
 from megapack.data.document import Document
-from megapack.engine.clock import Clock
 from megapack.engine.executor import Executor
 from megapack.engine.optimizer import Optimizer, find_fused_adam
 from megapack.model.kernels import Kernels, pick_kernels
@@ -69,8 +69,9 @@ class Engine:
 
     @property
     def current_action(self) -> str:
+        """For a watchdog: the action that the device is at, "optimizer" after the last, and "" outside a step."""
         executor = self._executor
-        return str(executor.action) if executor and executor.action else "the optimiser step"
+        return str(executor.clock.unfinished() or executor.action or "optimizer") if executor else ""
 
     def fill(self, read: Read) -> None:
         """Set the weights. Each rank reads only the shard that it updates."""
@@ -85,30 +86,31 @@ class Engine:
         self, plan: Plan, documents: Sequence[Document], targets: int, lr: float, trace: bool = False
     ) -> StepResult:
         """`targets` is the step's count over all replicas. The host waits for the device once, to read the totals."""
-        clock, world = Clock(self._mesh.device, trace), self._mesh.world
+        world = self._mesh.world
         self.optimizer.zero_grad()
-        executor = self.execute(plan, documents, 1 / max(1, targets), clock)
-        totals = executor.loss.new_zeros(4, world.size)
-        totals[0, world.rank] = executor.loss
-        totals[1, world.rank] = self.optimizer.finish_gradients()
-        totals[2, world.rank].fill_(executor.peak_activation_bytes)
-        totals[3, world.rank].fill_(executor.activations.offloaded_bytes)
-        losses, squares, peaks, offloaded = world.all_reduce(totals).wait().tolist()
+        with self.execute(plan, documents, 1 / max(1, targets)) as executor:
+            totals = executor.loss.new_zeros(4, world.size)
+            totals[0, world.rank] = executor.loss
+            totals[1, world.rank] = self.optimizer.finish_gradients()
+            totals[2, world.rank].fill_(executor.peak_activation_bytes)
+            totals[3, world.rank].fill_(executor.activations.offloaded_bytes)
+            losses, squares, peaks, offloaded = world.all_reduce(totals).wait().tolist()
         loss, grad_norm = sum(losses) / max(1, targets), math.sqrt(sum(squares))
         skipped = not (math.isfinite(loss) and math.isfinite(grad_norm))
         if not skipped:
             self.optimizer.step(lr, grad_norm)
-        return StepResult(loss, grad_norm, skipped, list(map(int, peaks)), list(map(int, offloaded)), clock.spans())
+        spans = executor.clock.spans() if trace else []
+        return StepResult(loss, grad_norm, skipped, list(map(int, peaks)), list(map(int, offloaded)), spans)
 
     def evaluate(self, plan: Plan, documents: Sequence[Document]) -> float:
         """The summed loss of a forward-only plan."""
-        return float(self._mesh.world.all_reduce(self.execute(plan, documents, None).loss).wait())
+        with self.execute(plan, documents, None) as executor:
+            return float(self._mesh.world.all_reduce(executor.loss).wait())
 
-    def execute(
-        self, plan: Plan, documents: Sequence[Document], scale: float | None, clock: Clock | None = None
-    ) -> Executor:
-        """Run this rank's actions."""
-        self._executor = executor = Executor(self.model, self._mesh, self.pool, plan, documents, scale)
-        executor.run(clock)
+    @contextmanager
+    def execute(self, plan: Plan, documents: Sequence[Document], scale: float | None) -> Iterator[Executor]:
+        """Run this rank's actions. `current_action` follows the device to the end of the block."""
+        self._executor = Executor(self.model, self._mesh, self.pool, plan, documents, scale)
+        self._executor.run()
+        yield self._executor
         self._executor = None
-        return executor

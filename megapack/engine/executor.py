@@ -47,13 +47,12 @@ class Executor:
         self._outputs: dict[tuple[bool, int, int], Tensor] = {}
         self._sends: deque[Pending] = deque()
         self._delayed: dict[tuple[int, int], list[Delayed]] = {}
-        self._clock = Clock(mesh.device, enabled=False)
-        self.action: Action | None = None
+        self.clock = Clock(mesh.device)
+        self.action: Action | None = None  # the one that the host is at
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)  # this rank's part of the sum
         self.peak_activation_bytes = 0
 
-    def run(self, clock: Clock | None = None) -> None:
-        self._clock = clock or self._clock
+    def run(self) -> None:
         handlers: dict[Op, Callable[[Action], None]] = {
             Op.FORWARD: self._forward,
             Op.BACKWARD: self._backward,
@@ -68,18 +67,20 @@ class Executor:
             Op.RELOAD: self.activations.reload,
             Op.REDUCE: self._reduce,
         }
-        for self.action in self._replica.actions[self._mesh.pp.rank]:
-            handlers[self.action.op](self.action)
+        for action in self._replica.actions[self._mesh.pp.rank]:
+            self.action = action
+            handlers[action.op](action)
             self.peak_activation_bytes = max(self.peak_activation_bytes, self._meter.held)
         while self._sends:
             self._sends.popleft().wait()
+        self.action = None
 
     def _forward(self, action: Action) -> None:
         model, stage, pack = self._model, action.stage, action.pack
         rows = self.activations.forward_rows[pack]
         batch = Batch(rows, model.frequencies, model.dtype)
         x = self._inputs.pop((True, stage, pack)).wait() if stage else model.embedding.embed(self._tokens(rows))
-        with self._clock.span(action):
+        with self.clock.span(action):
             for layer in model.layers[stage]:
                 attention = self._attention[layer.index]
                 x, saved = layer.forward(x, batch, attention, self._replica.recompute[layer.index])
@@ -105,7 +106,7 @@ class Executor:
             dy = self.activations.take(stage, pack, HEAD, ["dy"])["dy"]
         else:
             dy = self._inputs.pop((False, stage, pack)).wait()
-        with self._clock.span(action):
+        with self.clock.span(action):
             for layer in reversed(model.layers[stage]):
                 saved = self.activations.take(stage, pack, layer.index, KEPT[self._replica.recompute[layer.index]])
                 dy = layer.backward(dy, saved, batch, self._attention[layer.index], delayed)
@@ -119,7 +120,7 @@ class Executor:
 
     def _weight_grad(self, action: Action) -> None:
         kernels = self._model.kernels
-        with self._clock.span(action):
+        with self.clock.span(action):
             linears = Linears(self._mesh.tp, kernels.matmul, kernels.add_product)
             linears.finish(self._delayed.pop((action.stage, action.pack)))
 

@@ -1,0 +1,81 @@
+"""The reference for exactness: a plain autograd Llama, in one process, one whole document at a time.
+
+It shares no code with megapack. Weights have Hugging Face's names.
+"""
+
+import torch
+import torch.nn.functional as F
+
+
+def shapes(model):
+    kv = model.hidden // model.heads * (model.kv_heads or model.heads)
+    h, ffn = model.hidden, model.ffn
+    layer = {
+        "self_attn.q_proj": (h, h),
+        "self_attn.k_proj": (kv, h),
+        "self_attn.v_proj": (kv, h),
+        "self_attn.o_proj": (h, h),
+        "mlp.gate_proj": (ffn, h),
+        "mlp.up_proj": (ffn, h),
+        "mlp.down_proj": (h, ffn),
+        "input_layernorm": (h,),
+        "post_attention_layernorm": (h,),
+    }
+    names = {f"model.layers.{i}.{name}": shape for i in range(model.layers) for name, shape in layer.items()}
+    names |= {"model.embed_tokens": (model.vocab, h), "model.norm": (h,)}
+    names |= {} if model.tied else {"lm_head": (model.vocab, h)}
+    return {f"{name}.weight": shape for name, shape in names.items()}
+
+
+def random_weights(model):
+    """Large enough that attention is far from uniform, and with norms that are not 1."""
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: torch.randn(shape, generator=generator, dtype=torch.float64) * shape[-1] ** -0.5 + (len(shape) == 1)
+        for name, shape in shapes(model).items()
+    }
+
+
+def summed_loss(model, weights, tokens, targets):
+    def weight(name):
+        return weights[f"{name}.weight"]
+
+    def norm(x, name):
+        return x / (x.pow(2).mean(-1, keepdim=True) + model.norm_eps).sqrt() * weight(name)
+
+    def heads(x, name):
+        x = (x @ weight(name).T).view(length, -1, size)
+        return x.repeat_interleave(model.heads // x.size(1), 1).transpose(0, 1)
+
+    def turn(x):
+        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+        return torch.cat([turned.real, turned.imag], -1)
+
+    length, size = len(tokens), model.hidden // model.heads
+    angles = torch.tensor(
+        [[p / model.rope_theta ** (2 * i / size) for i in range(size // 2)] for p in range(length)], dtype=torch.float64
+    )
+    future = torch.ones(length, length, dtype=torch.bool).triu(1)
+    x = weight("model.embed_tokens")[tokens]
+    for layer in (f"model.layers.{i}" for i in range(model.layers)):
+        normed = norm(x, f"{layer}.input_layernorm")
+        q, k, v = (heads(normed, f"{layer}.self_attn.{name}_proj") for name in "qkv")
+        scores = (turn(q) @ turn(k).mT / size**0.5).masked_fill(future, -torch.inf)
+        x = x + (scores.softmax(-1) @ v).transpose(0, 1).flatten(1) @ weight(f"{layer}.self_attn.o_proj").T
+        normed = norm(x, f"{layer}.post_attention_layernorm")
+        gate, up = (normed @ weight(f"{layer}.mlp.{name}_proj").T for name in ("gate", "up"))
+        x = x + (F.silu(gate) * up) @ weight(f"{layer}.mlp.down_proj").T
+    logits = norm(x, "model.norm") @ weight("model.embed_tokens" if model.tied else "lm_head").T
+    return F.cross_entropy(logits, targets, ignore_index=-1, reduction="sum")
+
+
+def loss_and_gradients(model, weights, documents):
+    """The mean loss over all targets, and its gradient by name."""
+    weights = {name: value.detach().clone().requires_grad_() for name, value in weights.items()}
+    count, total = max(1, sum(int((document.targets >= 0).sum()) for document in documents)), 0.0
+    for tokens, targets in documents:
+        if len(tokens):
+            loss = summed_loss(model, weights, torch.from_numpy(tokens), torch.from_numpy(targets)) / count
+            loss.backward()
+            total += loss.item()
+    return total, {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in weights.items()}

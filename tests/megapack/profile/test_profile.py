@@ -1,0 +1,87 @@
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+import torch
+
+from megapack.config.job import make_job
+from megapack.config.load import load_config
+from megapack.errors import UserError
+from megapack.profile import command
+from megapack.profile.layers import choose_sample, fit, fitted_keys, predict
+from schedules.job import Layout
+
+SMALL = ["model.hidden=32", "model.ffn=64", "model.heads=2", "train.device=cpu"]
+
+
+def job_of(*overrides):
+    return make_job(load_config(overrides, "profile"), Layout(), 2)
+
+
+@pytest.mark.parametrize(("overrides", "rows"), [(("cluster=cpu",), 2048), (("cluster=h100", "model=1b"), 16384)])
+def test_the_fit_finds_a_devices_constants_from_its_times(overrides, rows):
+    job, random = job_of(*overrides), np.random.default_rng(0)
+    sample, keys = choose_sample(job, rows), fitted_keys(job.cluster)
+    device = replace(job.cluster, **{key: getattr(job.cluster, key) * random.uniform(0.4, 1.8) for key in keys})
+    exact = predict(sample, device)
+    found = fit(sample, exact * random.normal(1, 0.01, len(exact)), job.cluster)
+    assert abs(predict(sample, job.cluster) / exact - 1).max() > 0.2
+    assert abs(predict(sample, found) / exact - 1).max() < 0.03
+    for key in ("matmul_tflops", "attention_tflops", "attention_backward_tflops"):
+        assert getattr(found, key) == pytest.approx(getattr(device, key), rel=0.05)
+
+
+def test_the_sample_shrinks_to_fit_or_is_refused():
+    roomy, tight = (choose_sample(job_of("model=13b", f"memory.device_gib={gib}"), 16384) for gib in (70, 8))
+    assert (roomy.job.shape.layers, tight.job.shape.layers) == (2, 1)
+    assert max(tight.plans[0].lengths) < max(roomy.plans[0].lengths)
+    with pytest.raises(UserError, match=r"one layer of this model needs .* parallel\.tp"):
+        choose_sample(job_of("model=13b", "memory.device_gib=2"), 16384)
+
+
+def measure(*overrides):
+    return command.measure(load_config([*SMALL, *overrides], "profile"), torch.device("cpu"), rows=128, repeats=1)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_two_ranks_agree_on_a_profile_that_loads(ranks, tmp_path, tp):
+    first, second = ranks(2, measure, f"parallel.tp={tp}")
+    assert first == second
+    text = command.as_text(first, "a test")
+    (tmp_path / "mine.yaml").write_text(text)
+    loaded = load_config([f"cluster={tmp_path / 'mine.yaml'}"], "plan").cluster
+    for key, value in asdict(first.cluster).items():
+        assert getattr(loaded, key) == (pytest.approx(value, rel=1e-3) if isinstance(value, float) else value)
+    kept = {line.split(":")[0] for line in text.splitlines() if line.endswith("# not measured")}
+    assert "network_gb_s" in kept and not kept & {"node_gb_s", "latency_us", "matmul_tflops", "host_gb_s"}
+
+
+def test_the_command_alone_writes_a_profile_and_may_replace_it(tmp_path, monkeypatch, capsys):
+    whole = command.measure
+    monkeypatch.setattr(command, "measure", lambda config, device: whole(config, device, rows=128, repeats=1))
+    monkeypatch.setattr(command.launch, "keep_freed_memory", lambda: None)
+    out = tmp_path / "mine.yaml"
+    out.write_text(command.HEADING)
+    command.profile(load_config([*SMALL, f"profile.out={out}"], "profile"))
+    assert f"cluster={out}" in capsys.readouterr().out
+    assert "node_gb_s: 1.5 # not measured" in out.read_text()
+    assert load_config([f"cluster={out}"], "plan").cluster.name.startswith("cpu with")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("profile.out=mine.json", "must end in .yaml"),
+        ("profile.out=absent/mine.yaml", "not in a folder that can be written"),
+        ("profile.out=notes.yaml", "exists, and is not a profile"),
+        ("parallel.tp=2", "does not divide the 1 ranks"),
+        ("cluster=ideal", "describes no real device"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_timed(tmp_path, monkeypatch, override, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(command.launch, "keep_freed_memory", lambda: None)
+    (tmp_path / "notes.yaml").write_text("mine: 1\n")
+    with pytest.raises(UserError, match=message):
+        command.profile(load_config([*SMALL, override], "profile"))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine: 1\n"]

@@ -1,0 +1,117 @@
+from dataclasses import asdict, replace
+
+import pytest
+
+from schedules.cluster import Cluster
+from schedules.costs import Costs
+from schedules.job import Job, Layout, Shape
+from schedules.lanes import CODES
+from schedules.plan import Pack, Slice
+from schedules.timeline import durations
+from tests.schedules.random_plans import B, F, I, W, preset, random_plan
+
+LLAMA_13B = Shape(40, 5120, 13824, 40, 40, 32000)
+
+
+def costs(cluster="h100", shape=LLAMA_13B, **degrees):
+    layout = Layout(**{"pp": 4, **degrees})
+    return Costs(Job(shape, layout, preset(cluster), 131072, stages=(shape.layers // layout.pp,) * layout.pp))
+
+
+def whole(tokens, documents=1):
+    return Pack(tuple(Slice(document, 0, tokens) for document in range(documents)))
+
+
+def test_the_defaults_are_the_h100_preset():
+    assert preset("h100") == Cluster()
+
+
+@pytest.mark.parametrize("name", ["h100", "h800", "a100", "cpu", "ideal"])
+def test_no_preset_sustains_more_than_its_peak(name):
+    cluster = preset(name)
+    assert cluster.name == name
+    assert (
+        max(cluster.matmul_tflops, cluster.attention_tflops, cluster.attention_backward_tflops) <= cluster.peak_tflops
+    )
+
+
+@pytest.mark.parametrize("value", [-1, float("nan"), float("inf")])
+def test_a_figure_that_no_device_has_is_refused_by_name(value):
+    for key, default in asdict(Cluster()).items():
+        if not isinstance(default, str | bool):
+            with pytest.raises(ValueError, match=rf"cluster\.{key} is"):
+                Cluster(**{key: value})
+
+
+def test_a_speed_of_zero_is_refused():
+    with pytest.raises(ValueError, match=r"cluster\.network_gb_s is 0"):
+        Cluster(network_gb_s=0)
+
+
+def test_thin_slices_cost_more_than_their_pairs():
+    model = costs(tp=8)
+
+    def sliced(size):
+        return [sum(model.attention(start, start + size)[side] for start in range(0, 65536, size)) for side in (0, 1)]
+
+    thick, thin, uncut = sliced(8192), sliced(256), model.attention(0, 65536)
+    assert all(sliced < 1.05 * once for sliced, once in zip(thick, uncut, strict=True))
+    assert thin[0] > 5 * uncut[0]  # 256 rows of 5 heads leave most of the device idle
+    assert thin[1] > 1.5 * uncut[1]  # each slice writes dK and dV for its whole prefix
+
+
+def test_a_tiny_pack_waits_for_the_host_and_a_large_one_does_not():
+    model = costs(shape=Shape(8, 512, 1408, 8, 8, 256))
+    assert model.layer(F, model.work(whole(8))) == model.layer(F, model.work(whole(64))) == pytest.approx(350e-6)
+    slower_host = Costs(replace(model.job, cluster=replace(model.job.cluster, launch_us=700)))
+    assert slower_host.layer(F, model.work(whole(65536))) == model.layer(F, model.work(whole(65536)))
+
+
+def test_small_packs_wait_for_their_weights():
+    model = costs()
+    small, large = (model.compute(B, 1, whole(256, count)) / count for count in (1, 64))
+    assert small > 2 * large
+
+
+def test_recomputation_costs_only_in_backward():
+    model, pack = costs(), whole(8192)
+    none, balanced, full = (model.compute(B, 1, pack, [mode] * 40) for mode in ("none", "balanced", "full"))
+    assert none < balanced < 1.05 * none
+    assert full - none == pytest.approx(10 * model.layer(F, model.work(pack)))
+    assert {model.compute(op, 1, pack, ["full"] * 40) - model.compute(op, 1, pack) for op in (F, W)} == {0}
+    assert model.compute(B, 1, pack, ["full"] * 10 + ["none"] * 30) == none
+
+
+def test_the_head_runs_in_forward_except_on_the_ideal_cluster():
+    pack = whole(4096)
+    for name, ops in (("h100", {F}), ("ideal", {F, B, I, W})):
+        model = costs(name)
+        assert {op for op in (F, B, I, W) if model.compute(op, 3, pack) > model.compute(op, 1, pack)} == ops
+
+
+def test_links_between_nodes_are_slower():
+    assert costs(tp=8).hop(0, 8 * 4096) > 5 * costs(tp=2).hop(0, 2 * 4096)
+    assert costs(tp=8, dp=2).over_replicas(1e9) > 5 * costs(tp=4, dp=2).over_replicas(1e9)
+    assert costs(pp=1).hop(0, 4096) == costs().over_replicas(1e9) == 0
+
+
+def test_private_attention_hides_an_exchange():
+    model = costs(tp=8, dp=2)
+    shared, private = Slice(0, 0, 2048), Slice(1, 0, 65536)
+    remote = ((1, Slice(0, 2048, 4096)),)
+    assert model.work(Pack((shared,), 0, remote)).attention > 2 * model.work(Pack((shared,))).attention
+    assert model.work(Pack((shared, private), 0, remote)).attention == model.work(Pack((shared, private))).attention
+
+
+def test_the_table_is_compute_with_regrouping_added():
+    regrouped = 0
+    for seed in range(12):
+        job, plan = random_plan(seed)
+        model, replica = Costs(job), plan.replicas[0]
+        table = durations(model, replica)
+        for op, stage, pack, *_ in (action for actions in replica.actions for action in actions):
+            alone = model.compute(op, stage, (replica.forward if op is F else replica.backward)[pack])
+            extra = table[CODES[op], stage, pack] / alone - 1
+            assert -1e-9 < extra < (1e-9 if op is W or replica.forward == replica.backward else 0.5)
+            regrouped += extra > 1e-9
+    assert regrouped

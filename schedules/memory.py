@@ -74,18 +74,21 @@ def tokens_that_fit(job: Job, longest: int | None = None) -> int | None:
     if job.device_bytes is None:
         return None
     row, pp, stages = RowBytes(job), job.layout.pp, _stages(job)
-    longest = job.context if longest is None else longest
+    longest = -(-job.context // job.layout.cp) if longest is None else longest
     pack = job.pack_tokens or min(job.context, 4096)
     layers = job.shape.layers / pp
-    prefix = longest if longest > pack else 0
     static = max(static_bytes(job, rank, stages) for rank in range(pp))
+    # Where documents are cut, their K and V stay on the device, and every replica that shares one holds all of them.
+    prefix = longest * job.layout.cp if longest > pack else 0
+    pinned_down = layers * row.kv * job.layout.cp if prefix else 0
 
     def fitting(mode: str, offloaded: float) -> int:
         working = max(row.working(False, pack, prefix, mode), row.logits(pack) + pack * row.forward_working)
-        room = (job.device_bytes or 0) - static - working - prefix * layers * row.kv_grad - 4 * pack * row.message
-        movable = layers * row.kept[mode] + row.head
-        on_device = room / (movable * (1 - offloaded) + layers * row.kv)
-        with_host = (room + job.host_bytes) / (movable + layers * row.kv) if job.host_bytes else on_device
+        room = (job.device_bytes or 0) - static - working - prefix * layers * row.kv_grad - 8 * pack * row.message
+        movable = layers * (row.kept[mode] + (0 if prefix or mode == "full" else row.kv)) + row.head
+        under_way = offloaded * movable * pack * pp / len(stages)  # one stage's pack is on the device at any ratio
+        on_device = (room - under_way) / max(1.0, movable * (1 - offloaded) + pinned_down)
+        with_host = (room + job.host_bytes) / (movable + pinned_down) if job.host_bytes else on_device
         return max(0, int(min(on_device, with_host)))
 
     offloads = job.offload != "none"

@@ -103,6 +103,12 @@ def test_a_given_ratio_is_obeyed_and_the_hosts_shortfall_named():
     assert shortfall(none, unlimited) is None
 
 
+def test_only_cut_documents_keep_their_keys_on_the_device():
+    job, plan = one_f_one_b(SMALL, "cpu", pp=8, packs=16, tokens=512, offload="lifetime", offload_ratio=1.0)
+    job = replace(job, device_bytes=simulate(job, plan).peak_device_bytes[0][0])
+    assert tokens_that_fit(job, longest=512) > 100 * tokens_that_fit(job, longest=1024) > 0
+
+
 def test_tokens_that_fit_is_near_what_a_plan_holds():
     job, plan = one_f_one_b(SMALL, "cpu", pp=8, packs=16, tokens=512)
     assert tokens_that_fit(job) is None

@@ -13,11 +13,9 @@ from dataclasses import replace
 
 from schedules.costs import Costs, Work
 from schedules.job import Job
-from schedules.memory import shortfall
 from schedules.offload import fit_memory
 from schedules.plan import Op, Plan, PlanError
-from schedules.planner import order_replicas
-from schedules.simulator import simulate
+from schedules.planner import merit, order_replicas
 from schedules.stages import split_layers
 
 Steps = Sequence[Sequence[int]]
@@ -63,10 +61,9 @@ def _trial(job: Job, steps: Steps) -> tuple[tuple[float, float], int]:
             plan = fit_memory(job, order_replicas(job, lengths, sample))
         except PlanError:
             return (math.inf, math.inf), actions
-        simulation = simulate(job, plan)
-        if (job.device_bytes is not None or job.host_bytes is not None) and shortfall(job, plan):
-            short += max(max(simulation.peak_device_bytes[replica]) for replica in plan.replicas)
-        seconds += simulation.step_seconds * (2 if _is_ragged(job, plan) else 1)
+        peak, taken = merit(job, plan)
+        short += peak
+        seconds += taken * (2 if _is_ragged(job, plan) else 1)
         actions += sum(len(rank) for replica in plan.replicas.values() for rank in replica.actions)
     return (short, seconds), actions
 
@@ -154,9 +151,11 @@ class _Options:
         near = [
             self.sizes[index] for index in (place + 1, place - 1, place - 2, place - 4) if 0 <= index < len(self.sizes)
         ]
-        others = [self._with(split, chunks, other, asymmetric) for other in near]
-        others.append(self._with(not split and job.layout.pp > 1, chunks, size, asymmetric))
-        others.append(self._with(split, chunks, size, not asymmetric))
+        others = [
+            self._with(not split and job.layout.pp > 1, chunks, size, asymmetric),
+            self._with(split, chunks, size, not asymmetric),
+            *(self._with(split, chunks, other, asymmetric) for other in near),
+        ]
         by_stages = [
             min((self._with(split, other, size, asymmetric) for size in self.sizes), key=self._estimate)
             for other in self.stages

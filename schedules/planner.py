@@ -8,17 +8,18 @@ itself and all agree.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from schedules.checks import check_plan
 from schedules.finish import finish_plan
 from schedules.job import Job
-from schedules.lanes import joint_groups
 from schedules.memory import shortfall, tokens_that_fit
 from schedules.orders import Order, alternating_order, forward_order, peak_held
 from schedules.packing import Packing, choose_packing
 from schedules.plan import Op, Pack, Plan, PlanError, ReplicaPlan
 from schedules.replicas import Group, assign
+from schedules.simulator import simulate
 from schedules.zero_bubble import timed_order
 
 SHRINK = 4  # to fill the pipeline within a limit on rows held, packs may be this many times smaller than allowed
@@ -29,16 +30,11 @@ def plan_step(job: Job, lengths: Sequence[int], replica: int | None = None, *, t
 
     `train=False` runs forward only. A plan that exceeds the memory budget is still returned.
     """
-    plan = finish_plan(job, order_step(job, lengths, replica, train=train), train=train)
-    if train and job.schedule == "zero_bubble" and job.device_bytes is not None:
-        # What a delayed weight gradient holds can be neither recomputed nor offloaded, so try without delaying any.
-        lean = replace(job, schedule="interleaved")
-        for group in joint_groups(plan):
-            if shortfall(job, replace(plan, replicas=group)):
-                other = finish_plan(lean, order_step(lean, lengths, min(group)))
-                other = replace(other, replicas={index: other.replicas[index] for index in group})
-                if not shortfall(job, other):
-                    plan = replace(plan, replicas=plan.replicas | other.replicas)
+    step = _Step(job, lengths, train)
+    plans = [step.finish(group) for group in step.groups if replica is None or replica in group.replicas]
+    plan = step.join(plans)
+    if len(plans) > 1:
+        check_plan(job, plan)
     return plan
 
 
@@ -49,24 +45,87 @@ def order_step(job: Job, lengths: Sequence[int], replica: int | None = None, *, 
 
 def order_replicas(job: Job, lengths: Sequence[int], wanted: Collection[int], *, train: bool = True) -> Plan:
     """The compute actions of the wanted replicas, and of those that they share documents with."""
-    assert job.stages and job.pack_tokens, "choose_settings comes first"
-    lengths, align = tuple(map(int, lengths)), job.layout.tp
-    if job.pack_tokens < align:
-        raise PlanError(
-            f"pack.tokens={job.pack_tokens} is less than parallel.tp={align}, and a pack needs a row for each "
-            f"tensor-parallel rank. Set it to {align} or more."
-        )
-    job = replace(job, pack_tokens=job.pack_tokens // align * align, asymmetric=job.asymmetric and train)
-    groups = assign(job, lengths, _in_flight_rows(job))
-    most_rows = max(max(group.rows(lengths, align)) for group in groups)
-    if train:  # on every group, so that all ranks refuse together
-        _check_in_flight(job, max(_longest(lengths, group, align) for group in groups))
-    replicas: dict[int, ReplicaPlan] = {}
-    for group in groups:
-        if any(replica in wanted for replica in group.replicas):
-            limit = _limit(job, _longest(lengths, group, align)) if train else None
-            replicas |= _plan_group(job, lengths, group, most_rows, limit, train)
-    return Plan(lengths, align, job.stages or (), replicas)
+    step = _Step(job, lengths, train)
+    groups = [group for group in step.groups if any(replica in wanted for replica in group.replicas)]
+    return step.join([step.order(step.job, group) for group in groups])
+
+
+class _Step:
+    """A step whose documents have been given to the replicas."""
+
+    def __init__(self, job: Job, lengths: Sequence[int], train: bool) -> None:
+        assert job.stages and job.pack_tokens, "choose_settings comes first"
+        self.lengths, self.align, self.stages, self.train = tuple(map(int, lengths)), job.layout.tp, job.stages, train
+        if job.pack_tokens < self.align:
+            raise PlanError(
+                f"pack.tokens={job.pack_tokens} is less than parallel.tp={self.align}, and a pack needs a row for each "
+                f"tensor-parallel rank. Set it to {self.align} or more."
+            )
+        size = job.pack_tokens // self.align * self.align
+        self.job = replace(job, pack_tokens=size, asymmetric=job.asymmetric and train)
+        self.groups = assign(self.job, self.lengths, _in_flight_rows(job))
+        self.most_rows = max(max(group.rows(self.lengths, self.align)) for group in self.groups)
+        if train:  # on every group, so that all ranks refuse together
+            _check_in_flight(job, max(group.longest(self.lengths, self.align) for group in self.groups))
+
+    def join(self, plans: Sequence[Plan]) -> Plan:
+        replicas = {index: replica for plan in plans for index, replica in plan.replicas.items()}
+        return Plan(self.lengths, self.align, self.stages, replicas)
+
+    def finish(self, group: Group) -> Plan:
+        """The group's complete plan. The run's settings come from sample steps, so a crowded step may need leaner."""
+        job = self.job
+        best = finish_plan(job, self.order(job, group), train=self.train)
+        if not self.train or job.device_bytes is None:
+            return best
+        for lean in _leaner(job):
+            recomputes = job.recompute == "auto" and any("full" in one.recompute for one in best.replicas.values())
+            if not shortfall(job, best) and not (recomputes and lean == replace(job, schedule="interleaved")):
+                break
+            best = min(best, finish_plan(lean, self.order(lean, group)), key=lambda plan: merit(job, plan))
+        return best
+
+    def order(self, job: Job, group: Group) -> Plan:
+        assert job.pack_tokens
+        pp, rows = job.layout.pp, max(group.rows(self.lengths, self.align))
+        recompute = ("none" if job.recompute == "auto" else job.recompute,) * job.shape.layers
+        replicas = dict.fromkeys(group.replicas, ReplicaPlan((), (), ((),) * pp, recompute))
+        if rows:
+            longest = group.longest(self.lengths, self.align)
+            limit = _limit(job, longest) if self.train else None
+            count = -(-rows // job.pack_tokens)
+            if limit is not None and rows > limit:
+                count = max(count, -(-rows // max((limit - longest) // (pp + 1), job.pack_tokens // SHRINK, 1)))
+            # A replica with long documents has fewer rows. With as many packs as the others, its packs are no slower.
+            common = -(-self.most_rows // job.pack_tokens)
+            counts = [count, common] if common > 1.05 * count else [count]
+            packing = choose_packing(job, self.lengths, group, counts, limit)
+            order = _order(job, packing, limit) if self.train else forward_order(job, packing.count)
+            label, stride = group.replicas.start, 2 * job.layout.replicas
+            for member, replica in enumerate(group.replicas):
+                forward = _labelled(packing.forward[member], label, stride)
+                backward = _labelled(packing.backward[member], label + stride // 2, stride) if self.train else []
+                replicas[replica] = _without_empty_packs(forward, backward, order, recompute)
+        return Plan(self.lengths, self.align, self.stages, replicas)
+
+
+def merit(job: Job, plan: Plan) -> tuple[float, float]:
+    """Lower is better: the peak of device bytes if the plan does not fit, or else 0; and then its seconds."""
+    simulation = simulate(job, plan)
+    peaks = (max(simulation.peak_device_bytes[replica]) for replica in plan.replicas)
+    return max(peaks) if shortfall(job, plan) else 0, simulation.step_seconds
+
+
+def _leaner(job: Job) -> Iterator[Job]:
+    """Ever less of what can be neither recomputed nor offloaded: delayed weight gradients, then K and V."""
+    if job.schedule == "zero_bubble":
+        yield (job := replace(job, schedule="interleaved"))
+    if job.asymmetric:
+        yield (job := replace(job, asymmetric=False))
+    for _ in range(2):
+        size = (job.pack_tokens or 0) // (2 * job.layout.tp)
+        if size >= 2:
+            yield (job := replace(job, pack_tokens=size * job.layout.tp))
 
 
 def _fullest_rank(job: Job) -> int:
@@ -78,12 +137,6 @@ def _in_flight_rows(job: Job) -> int | None:
     if job.max_in_flight is None:
         return None
     return job.max_in_flight * job.shape.layers // (job.layout.pp * _fullest_rank(job))
-
-
-def _longest(lengths: Sequence[int], group: Group, align: int) -> int:
-    """Most rows that a replica has of one document."""
-    shared = [-(-lengths[document] // (align * len(group.replicas))) for document in group.shared[:1]]
-    return align * max(shared + [-(-lengths[own[0]] // align) for own in group.private if own], default=0)
 
 
 def _check_in_flight(job: Job, longest: int) -> None:
@@ -104,34 +157,6 @@ def _limit(job: Job, longest: int) -> int | None:
     if budget is not None:
         budget = max(budget * job.shape.layers // (job.layout.pp * _fullest_rank(job)), longest + job.pack_tokens)
     return min((limit for limit in (given, budget) if limit is not None), default=None)
-
-
-def _plan_group(
-    job: Job, lengths: Sequence[int], group: Group, most_rows: int, limit: int | None, train: bool
-) -> dict[int, ReplicaPlan]:
-    assert job.stages and job.pack_tokens
-    pp, align = job.layout.pp, job.layout.tp
-    recompute = ("none" if job.recompute == "auto" else job.recompute,) * job.shape.layers
-    rows = max(group.rows(lengths, align))
-    if not rows:
-        return dict.fromkeys(group.replicas, ReplicaPlan((), (), ((),) * pp, recompute))
-
-    count = -(-rows // job.pack_tokens)
-    if limit is not None and rows > limit:
-        fills = (limit - _longest(lengths, group, align)) // (pp + 1)
-        count = max(count, -(-rows // max(fills, job.pack_tokens // SHRINK, 1)))
-    # A replica with long documents has fewer rows. With as many packs as the others, its packs are no slower.
-    counts = sorted({count, max(count, -(-most_rows // job.pack_tokens))})
-    packing = choose_packing(job, lengths, group, counts, limit)
-    order = _order(job, packing, limit) if train else forward_order(job, packing.count)
-
-    plans = {}
-    for member, replica in enumerate(group.replicas):
-        label = group.replicas.start
-        forward = _labelled(packing.forward[member], label, 2 * job.layout.replicas)
-        backward = _labelled(packing.backward[member], label + job.layout.replicas, 2 * job.layout.replicas)
-        plans[replica] = _without_empty_packs(forward, backward if train else [], order, recompute)
-    return plans
 
 
 def _order(job: Job, packing: Packing, limit: int | None) -> Order:

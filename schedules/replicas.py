@@ -19,8 +19,10 @@ from schedules.plan import Op, Pack, Slice
 
 OUTLIER_SHARES = (0.9, 0.6, 0.4)  # tried in turn: the most of a replica's work that one document may be
 LEAST_GAIN = 0.01  # of the step's time, for a merge to be worth its while
-JOINT_LOSS = 0.05  # of a shared document's time, lost by replicas that wait for each other
+JOINT_LOSS = 0.02  # of a shared document's time, lost by replicas that wait for each other
 STALL, MOST_STALL = 2.0, 0.1  # a long document's bubble: in packs for each of the pipeline's depth; and as a share
+COMPANION = 1 / 8  # a merged group also shares its documents of this part of the longest's length,
+COMPANION_LOSS = 0.2  # when that makes them at most this much slower
 THIN_SLICE_LOSS = 1.5  # the thinnest slice worth cutting takes this many times as long, a pair, as a thick one
 
 
@@ -36,6 +38,11 @@ class Group:
         """Of each replica; the shared rows are rounded up."""
         shared = -(-sum(-(-lengths[document] // align) for document in self.shared) // len(self.replicas))
         return [align * (shared + sum(-(-lengths[document] // align) for document in own)) for own in self.private]
+
+    def longest(self, lengths: Sequence[int], align: int) -> int:
+        """Most rows that a replica has of one document. Documents are listed longest first."""
+        shared = [-(-lengths[document] // (align * len(self.replicas))) for document in self.shared[:1]]
+        return align * max(shared + [-(-lengths[own[0]] // align) for own in self.private if own], default=0)
 
 
 def thinnest_slice(costs: Costs) -> int:
@@ -62,7 +69,7 @@ class _Prices:
         self.layers, head = max(ranks, key=lambda rank: rank[0] * row + rank[1])
         self.row = self.layers * row + head
         self.pair = self.layers * sum(costs.per_pair[op] for op in passes)
-        self.thinnest = max(thinnest_slice(costs), self.align)
+        self.thinnest = max(thinnest_slice(costs), job.pack_tokens // 8, self.align)  # of a document, on each sharer
         packs = max(1.0, tokens / (job.layout.replicas * job.pack_tokens))
         self.stall = min(MOST_STALL, STALL * (pp - 1) * pp / len(job.stages) / packs)
 
@@ -139,32 +146,35 @@ def _deal(
         if taken + width * cp <= replicas:
             groups.append(Group(range(taken, taken + width * cp)))
             taken += width * cp
-    merged = list(groups)
     groups += [Group(range(first, first + cp)) for first in range(taken, replicas, cp)]
     loads = [0.0] * replicas
     private: list[list[int]] = [[] for _ in loads]
     for group in groups:
         group.private = private[group.replicas.start : group.replicas.stop]
 
+    group_of = {replica: group for group in groups for replica in group.replicas}
+    # Only documents this long can be shared; the rest are dealt out more quickly below.
+    shortest = cp * prices.thinnest if cp > 1 else COMPANION * lengths[documents[0]] if taken else math.inf
     placed = 0
     for document in documents:
         length, outlier = lengths[document], placed < len(widths)
-        pool = merged if outlier else groups if cp > 1 else []
-        able = [group for group in pool if prices.can_share(length, len(group.replicas))]
-        if able:
-            group = min(able, key=lambda group: loads[group.replicas.start])
-            group.shared.append(document)
-            ways = len(group.replicas)
-            price = prices.shared(length, ways) + prices.bubble(length, ways) * (len(group.shared) == 1)
-            for replica in group.replicas:
-                loads[replica] += price
-        elif outlier or placed < replicas or length >= cp * prices.thinnest > prices.thinnest:
-            replica = loads.index(min(loads))
-            loads[replica] += prices.whole(length) + prices.bubble(length) * (not loads[replica])
-            private[replica].append(document)
-        else:
+        if length < shortest and not outlier and placed >= replicas:
             break
         placed += 1
+        replica = min(range(taken if outlier else replicas), key=loads.__getitem__)
+        group, whole = group_of[replica], prices.whole(length)
+        ways = len(group.replicas)
+        if prices.can_share(length, ways):
+            price = prices.shared(length, ways)
+            # A long private document would make its replica late for the group's joint passes.
+            if outlier or cp > 1 or (length >= shortest and ways * price <= (1 + COMPANION_LOSS) * whole):
+                price += prices.bubble(length, ways) * (not group.shared)
+                group.shared.append(document)
+                for member in group.replicas:
+                    loads[member] += price
+                continue
+        loads[replica] += whole + prices.bubble(length) * (not loads[replica])
+        private[replica].append(document)
 
     heap = [(load, replica) for replica, load in enumerate(loads)]
     heapq.heapify(heap)

@@ -86,12 +86,17 @@ def _fill(
 def _pack_shared(shared: Mapping[int, int], spare: int, ways: int, recipe: Recipe) -> list[list[Cuts]]:
     """Packs the shared documents, in units that hold one for each replica. Each also has `spare` units of its own."""
     sizes = {document: units // ways for document, units in shared.items()}
-    # Short stand-ins, numbered below zero, keep places for the replicas' own documents.
-    sizes |= {-1 - index: units for index, units in enumerate(_level(spare, [0] * 2 * recipe.count)) if units}
+    pack_units = -(-(sum(sizes.values()) + spare) // recipe.count)
+    longest = max(sizes.values())
+    # Every pack keeps a place for the replicas' own documents, so that none of those stays open for long. A place too
+    # small would do just that. Short stand-ins, numbered below zero, are packed for the rest of them.
+    kept = min(spare // recipe.count, pack_units // 4) if 16 * spare >= pack_units * recipe.count else 0
+    stand_ins = _level(spare - kept * recipe.count, [0] * 2 * recipe.count)
+    sizes |= {-1 - index: units for index, units in enumerate(stand_ins) if units}
     unit = recipe.align * ways
-    rooms = [Room(units, 2 * units * recipe.keys / unit) for units in _level(sum(sizes.values()), [0] * recipe.count)]
-    span = max(shared.values()) // ways / max(room.units for room in rooms)
-    return _fill(sizes, [rooms, rooms], span, unit, recipe, True)
+    attention = 2 * pack_units * recipe.keys / unit
+    rooms = [Room(units, attention) for units in _level(sum(sizes.values()), [0] * recipe.count)]
+    return _fill(sizes, [rooms, rooms], longest / (pack_units - kept), unit, recipe, True)
 
 
 def _deal(passes: list[list[Cuts]], shared: Mapping[int, int], ways: int) -> list[list[Pieces]]:

@@ -32,17 +32,29 @@ def timed_order(job: Job, packing: Packing, limit: int | None, split: bool) -> O
     warm_up = warm_ups(job, rounds, lag)
     enough = _round_peak(packing, rounds) + (pp + 1) * max(work.rows for work in packing.forward_work[0])
     limit = min(limit or enough, enough)
-    size = pp
-    while _round_peak(packing, rounds) > limit and size:
-        edges = [*range(size, count, size), count]
-        rounds = Rounds([0, *(packing.needs[edge - 1] for edge in edges[:-1]), count], [0, *edges])
-        size //= 2
+    if _round_peak(packing, rounds) > limit:
+        rounds = _rounds_within(packing, pp, limit)
     spare = max(pp, SPARE_PACKS * (job.virtual_stages or 1)) if split else 0
     return _Pipeline(job, packing, rounds, limit, warm_up, spare).run()
 
 
 def _round_peak(packing: Packing, rounds: Rounds) -> int:
     return max(packing.held(*edges) for edges in zip(rounds.forward[1:], rounds.backward, strict=False))
+
+
+def _rounds_within(packing: Packing, size: int, limit: int) -> Rounds:
+    """Rounds of `size` packs, but shorter, and with less lag, wherever those would exceed the limit."""
+    rounds = Rounds([0], [0])
+    while (start := rounds.backward[-1]) < packing.count:
+        stop = min(start + size, packing.count)
+        while stop > start + 1 and packing.held(packing.needs[stop - 1], start) > limit:
+            stop -= 1
+        ahead = max(rounds.forward[-1], packing.needs[stop - 1]) if stop < packing.count else stop
+        while ahead < min(stop + packing.lag, packing.count) and packing.held(ahead + 1, start) <= limit:
+            ahead += 1
+        rounds.forward.append(ahead)
+        rounds.backward.append(stop)
+    return rounds
 
 
 class _Rank:

@@ -17,6 +17,8 @@ from megapack.search.layouts import given_degrees, possible_layouts, spell_layou
 from megapack.search.trials import Steps, rank_jobs, try_job
 from schedules.choose import choose_settings
 from schedules.job import Job
+from schedules.memory import shortfall
+from schedules.planner import plan_step
 
 
 def resolve_job(
@@ -44,7 +46,7 @@ def resolve_job(
         job = _settle(jobs[0], steps)
     else:
         job = rank_jobs(with_room_for_context(able or jobs, steps), steps).trials[0].job
-    if must_fit and (problem := try_job(job, steps[:1], [0]).problem):
+    if must_fit and (problem := shortfall(job, plan_step(job, steps[0], 0))):
         advice = "" if job.device_bytes is None else what_would_fit(config, job, steps[0], failed=layouts)
         raise UserError(f"the first step does not fit with {spell_layout(job.layout)}. {problem}\n{advice}".strip())
     return job

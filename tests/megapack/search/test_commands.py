@@ -1,0 +1,127 @@
+import json
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from megapack.cli import main
+from megapack.config.job import make_job
+from megapack.config.load import load_config
+from megapack.reports.plan_file import plan_record
+from megapack.search.baseline import whole_document_plan
+from schedules.checks import check_plan
+from schedules.job import Layout
+from schedules.messages import add_messages
+from schedules.simulator import simulate
+from tests.ranks import ENV
+
+LENGTHS = [8192, 0, 1, *range(3, 900, 37), 2048, 5000]
+SMALL = ["model=1b", "model.layers=8", "data.context=8192"]
+
+
+@pytest.fixture
+def step(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "step.txt").write_text("\n".join(map(str, LENGTHS)))
+    return "plan.lengths=step.txt"
+
+
+@pytest.fixture
+def referee(shared):
+    return runpy.run_path(str(shared / "tools" / "referee.py"))
+
+
+def test_plan_writes_its_three_files_without_torch(step, tmp_path):
+    program = "import sys; from megapack.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    layout = ["parallel.tp=2", "parallel.pp=2", "parallel.dp=2", "plan.out=new/a.b.json"]
+    command = [sys.executable, "-c", program, "plan", *SMALL, step, *layout]
+    result = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, "")
+    record = json.loads((tmp_path / "new/a.b.json").read_text())
+    assert (record["version"], record["lengths"], record["align"], record["context"]) == (1, LENGTHS, 2, 8192)
+    assert [len(ranks) for ranks in record["replicas"]] == [2, 2]
+    summary = record["summary"]
+    assert summary["tokens_per_second"] * summary["step_seconds"] == pytest.approx(sum(LENGTHS))
+    assert f"{summary['tokens_per_second']:,.0f}" in result.stdout
+    assert len(summary["peak_device_bytes"]) == 2
+    assert all(f"{peak / 2**30:.1f} GiB" in result.stdout for peak in summary["peak_device_bytes"])
+    assert (tmp_path / "new/a.b.png").read_bytes().startswith(b"\x89PNG")
+    events = json.loads((tmp_path / "new/a.b.trace.json").read_text())["traceEvents"]
+    assert {event["pid"] for event in events} == {0, 2, 4, 6}
+    forwards = sum(action["op"] == "F" for ranks in record["replicas"] for actions in ranks for action in actions)
+    assert sum(event.get("cat") == "forward" for event in events) == forwards
+
+
+@pytest.mark.parametrize(
+    "layout", ["parallel.pp=4", "parallel.pp=2 parallel.cp=2 schedule=zero_bubble", "parallel.dp=4"]
+)
+def test_the_referee_accepts_the_plan_and_agrees_with_the_report(step, tmp_path, referee, capsys, layout):
+    main(["plan", *SMALL, step, "cluster=ideal", *layout.split()])
+    judged = referee["Step"](json.loads((tmp_path / "plan.json").read_text()))
+    ours = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("megapack "))
+    assert float(ours.split()[5].rstrip("%")) == pytest.approx(100 * judged.limit() / judged.makespan(), abs=0.1)
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+@pytest.mark.parametrize("layout", [Layout(pp=4), Layout(pp=3, dp=2), Layout(pp=2, dp=2)])
+def test_the_baselines_are_the_referees(referee, layout, balanced):
+    lengths = [length for length in LENGTHS * 5 if length]
+    job = make_job(load_config([*SMALL, "cluster=ideal"], "plan"), layout, 2)
+    job, plan = whole_document_plan(job, lengths, balanced)
+    simulation = simulate(job, plan)
+    theirs = referee["Step"](referee["whole_document_plan"](plan_record(job, plan, simulation), balanced))
+    assert simulation.step_seconds == pytest.approx(theirs.makespan() / 600e12, rel=0.01)
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+@pytest.mark.parametrize("lengths", [LENGTHS, [5], [8192] * 9])
+def test_a_baseline_is_a_valid_plan_of_whole_documents(lengths, balanced):
+    job = make_job(load_config(SMALL, "plan"), Layout(tp=2, pp=4, dp=2), 2)
+    job, plan = whole_document_plan(job, lengths, balanced)
+    check_plan(job, add_messages(job, plan))
+    packs = [pack for replica in plan.replicas.values() for pack in replica.forward]
+    assert sorted(piece for pack in packs for piece in pack.slices) == [(i, 0, n) for i, n in enumerate(lengths) if n]
+    assert max(sum(piece.stop for piece in pack.slices) for pack in packs) <= 8192
+
+
+def test_a_plan_beyond_the_budget_is_written_with_a_warning(step, tmp_path, capsys):
+    main(["plan", *SMALL, step, "memory.device_gib=1"])
+    assert re.search(r"warning: .* GiB short of device memory", capsys.readouterr().err)
+    assert json.loads((tmp_path / "plan.json").read_text())["summary"]["peak_device_bytes"][0] > 2**30
+
+
+def test_one_token_on_many_replicas_is_planned(step, tmp_path):
+    (tmp_path / "step.txt").write_text("1")
+    main(["plan", step, "parallel.pp=2", "parallel.dp=3"])
+    replicas = json.loads((tmp_path / "plan.json").read_text())["replicas"]
+    assert [any(ranks) for ranks in replicas] == [True, False, False]
+
+
+@pytest.mark.parametrize(("out", "cause"), [("step.txt", "would overwrite"), ("step.txt/a.json", "cannot make")])
+def test_a_bad_output_path_is_refused_and_the_lengths_are_kept(step, tmp_path, capsys, out, cause):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", *SMALL, step, f"plan.out={out}"])
+    assert cause in capsys.readouterr().err
+    assert (tmp_path / "step.txt").read_text().split() == list(map(str, LENGTHS))
+
+
+def test_tune_ranks_what_fits_explains_the_rest_and_its_overrides_plan_as_promised(step, tmp_path, capsys):
+    settings = ["model=7b", "data.context=8192", "cluster.gpus=6", "memory.device_gib=40", step]
+    main(["tune", *settings, "tune.top=3"])
+    report = capsys.readouterr().out
+    seconds = [float(time) for time in re.findall(r"^[123] .* ([\d.]+) s ", report, re.MULTILINE)]
+    assert len(seconds) == 3 and seconds == sorted(seconds)
+    assert "tp=3, 6: it would cross nodes" in report
+    assert re.search(r"\d+ do not fit in 40\.0 GiB.*\n    tp=\d cp=\d pp=\d dp=\d: [\d.]+ GiB", report)
+    main(["plan", *settings, *report.splitlines()[-1].split()])
+    summary = json.loads((tmp_path / "plan.json").read_text())["summary"]
+    assert summary["step_seconds"] == pytest.approx(seconds[0], rel=1e-3)
+    assert max(summary["peak_device_bytes"]) <= 40 * 2**30
+
+
+def test_tune_on_too_few_devices_says_how_many_would_do(step, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["tune", "model=70b", "data.context=8192", "cluster.gpus=8", step])
+    assert re.search(r"does not fit on 8 devices.*It would fit on 32 x h100", capsys.readouterr().err, re.DOTALL)

@@ -15,26 +15,28 @@ from megapack.errors import UserError
 def check_resumable(config: Config, fingerprint: dict[str, Any], saved: Progress, run_dir: Path) -> None:
     now = to_dict(config)
     found = differences(_identity(saved.config["model"]), _identity(now["model"]), "model.")
-    what = "model" if found else "data"
+    what = "another model" if found else "other data"
     if in_data := differences(saved.data, fingerprint, "the data's "):
         found += differences(saved.config["data"], now["data"], "data.") + in_data
     if found:
         raise UserError(
-            f"run.dir={run_dir} holds a run with other {'data' if what == 'data' else 'model settings'}:\n  "
+            f"run.dir={run_dir} holds a run with {what}:\n  "
             + "\n  ".join(found)
             + f"\nTo resume it, undo the change; `--config {run_dir / 'config.yaml'}` gives its settings. "
             "To start a new run, choose another run.dir. Nothing was overwritten."
         )
 
 
-def differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> list[str]:
+def differences(
+    before: dict[str, Any], now: dict[str, Any], prefix: str = "", form: str = "{} was {} and is now {}"
+) -> list[str]:
     """A line for each value that differs. A key that one side lacks, as after an upgrade, does not count."""
     found = []
     for key in (key for key in now if key in before):
         if isinstance(before[key], dict) and isinstance(now[key], dict):
-            found += differences(before[key], now[key], f"{prefix}{key}.")
+            found += differences(before[key], now[key], f"{prefix}{key}.", form)
         elif (old := json.dumps(before[key])) != (new := json.dumps(now[key])):
-            found.append(f"{prefix}{key} was {old} and is now {new}")
+            found.append(form.format(prefix + key, old, new))
     return found
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,15 @@ class ValidationConfig:
     every: PositiveInt = 100
 
 
+def _project_name(name: str) -> str:
+    if len(name) > 128 or set(name) & set("/\\#?%:"):
+        raise ValueError("W&B takes at most 128 characters, and none of /\\#?%: (a team goes in wandb.entity)")
+    return name
+
+
 @dataclass(frozen=True)
 class WandbConfig:
-    project: str = "megapack"
+    project: Annotated[str, AfterValidator(_project_name)] = "megapack"
     entity: str | None = None
     name: str | None = None
     mode: Literal["online", "offline", "disabled"] | None = None

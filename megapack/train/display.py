@@ -51,12 +51,12 @@ class Display:
     def step(self, metrics: Metrics) -> None:
         number, notable = metrics["step"], metrics["skipped"] or "validation_loss" in metrics
         if not self._bar or notable or number in (1, self.steps) or number % max(self.steps // LINES_KEPT, 1) == 0:
-            self.say(step_line(metrics, self.steps))
+            self.say(step_line(metrics, self.steps, with_speed=not self._bar))
         if self._bar:
             self._recent_seconds = [*self._recent_seconds[-19:], metrics["step_seconds"]]
             pace = sum(self._recent_seconds) / len(self._recent_seconds)
             left = timedelta(seconds=round(pace * (self.steps - number)))
-            text = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tok/s  {left} left"
+            text = f"loss {metrics['loss']:.4f}  {_speed(metrics)}  {left} left"
             with suppress(OSError):
                 self._bar.update(self._bar.task_ids[0], completed=number, description=text, refresh=True)
 
@@ -67,14 +67,21 @@ class Display:
                 bar.stop()
 
 
-def step_line(metrics: Metrics, steps: int) -> str:
+def step_line(metrics: Metrics, steps: int, with_speed: bool) -> str:
+    """Without the speed, which a bar shows, it fits 80 columns."""
     line = (
         f"step {metrics['step']:{len(str(steps))}}/{steps}  loss {metrics['loss']:.4f}  "
-        f"grad norm {metrics['grad_norm']:5.2f}  lr {metrics['lr']:.2e}  {metrics['tokens_per_second']:6,.0f} tok/s  "
-        f"MFU {metrics['mfu']:5.1%}  {metrics['step_seconds']:.2f} s (predicted {metrics['predicted_seconds']:.2f})"
+        f"grad norm {metrics['grad_norm']:5.2f}  lr {metrics['lr']:.2e}  "
+        f"{metrics['step_seconds']:.2f} s (predicted {metrics['predicted_seconds']:.2f})"
     )
+    if with_speed:
+        line += f"  {_speed(metrics)}"
     if metrics["skipped"]:
         line += "  skipped: the loss or a gradient is not finite"
     if "validation_loss" in metrics:
         line += f"  validation loss {metrics['validation_loss']:.4f}"
     return line
+
+
+def _speed(metrics: Metrics) -> str:
+    return f"{metrics['tokens_per_second']:,.0f} tok/s  MFU {metrics['mfu']:.1%}"

@@ -16,6 +16,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from megapack.checkpoint.files import writing
@@ -42,6 +43,7 @@ from parallel.mesh import Mesh
 from schedules.job import Job
 
 BACKSTOP_SECONDS = 60.0  # torch's own timeouts come this much after the watchdog's, which explains more
+BY_NODE = ("data.path ", "data.cache_dir ", "wandb.")  # may differ between ranks; the fingerprint covers the data
 
 
 @dataclass
@@ -87,7 +89,7 @@ def open_run(config: Config) -> Iterator[Run]:
             start(checked.device, timeout + BACKSTOP_SECONDS)
             groups.callback(dist.destroy_process_group)
         lifeline, ranks = (groups.enter_context(_gloo_group(timeout + BACKSTOP_SECONDS)) for _ in range(2))
-        watchdog = groups.enter_context(closing(Watchdog(lifeline, timeout)))
+        watchdog = groups.enter_context(closing(Watchdog(lifeline, checked.device, timeout)))
         # The inner guard acts before any clean-up, which may wait for other ranks. The outer one covers the clean-up.
         with watchdog.guard(), ExitStack() as resources, watchdog.guard():
             yield _start(config, checked, ranks, watchdog, resources)
@@ -103,7 +105,9 @@ def _start(
     config = dataclasses.replace(config, run=RunConfig(str(folder)))
     log = resources.enter_context(Log(config, ranks.rank()))
     log.say(f"Run: {folder}\nModel: {job.shape.parameters:,} parameters\nData: {data.description}")
-    log.say(f"Layout: {job.layout.world} x {checked.device.type}, {describe(job)}")
+    device = torch.cuda.get_device_name(checked.device) if checked.device.type == "cuda" else "CPU"
+    log.say(f"Ranks: {job.layout.world} x {device}; plans and MFU assume cluster={job.cluster.name}")
+    log.say(f"Layout: {describe(job)}")
 
     watchdog.enter("checking the checkpoints")
     saved, damaged = find_latest(folder, ranks)
@@ -127,8 +131,9 @@ def _start(
             for path, damage in damaged.items():
                 log.say(f"Warning: {damage}. It is now {set_aside(path).name}.")
         if saved:
-            changed = differences(saved.config, to_dict(config))
-            log.say(f"Resuming after step {done}" + "".join(f"; {change}" for change in changed))
+            log.say("; ".join([f"Resuming after step {done}", *differences(saved.config, to_dict(config))]))
+        elif (folder / "metrics.jsonl").exists():
+            log.say("Starting again from step 1, since the earlier launch saved no checkpoint")
         if done < config.train.steps:
             record = run_folder.read_record(folder)._replace(settings=settings, choices=choices_of(job))
             run_folder.write_record(folder, record, config)
@@ -159,9 +164,9 @@ def _agree(config: Config, checked: Preflight, ranks: dist.ProcessGroup) -> tupl
     """Plans must match, so all ranks take one job: that of the rank with the least memory."""
     launch = to_dict(config) | {"the data": checked.data.fingerprint}
     first = on_first_rank(lambda: launch, ranks)
-    for rank, found in enumerate(gather(differences(first, launch), ranks)):
-        if found := [line for line in found if not line.startswith(("data.path ", "data.cache_dir ", "wandb."))]:
-            listed = "; ".join(found).replace(" was ", " is ").replace(" and is now ", " on rank 0 but ")
+    found = differences(first, launch, form="{} is {} on rank 0 but {}")
+    for rank, listed in enumerate(gather("; ".join(line for line in found if not line.startswith(BY_NODE)), ranks)):
+        if listed:
             raise SharedError(f"rank {rank} was launched with other settings: {listed}. Use one command on all nodes.")
     proposals = gather((checked.job, checked.settings), ranks)
     job, settings = min(proposals, key=lambda proposal: (proposal[0].device_bytes or 0, proposal[0].host_bytes or 0))

@@ -36,6 +36,7 @@ def train(config: Config) -> None:
             run.save(wait=True)
             raise SharedError(f"{error}." + (f" The run is saved at step {run.step}." if run.step else "")) from None
         run.save(wait=True)
+        run.watchdog.enter("closing the logs")
         if stopped_by:
             name = signal.Signals(stopped_by).name
             run.log.say(f"Stopped by {name} after step {run.step}. To resume, run again with run.dir={run.folder}")
@@ -70,7 +71,8 @@ def _train(run: Run) -> int:
                 f"the loss or a gradient was not finite in {skipped_in_a_row} steps in a row, up to step {number} "
                 "(train.max_skipped_steps). Lower optim.lr or raise optim.warmup_steps, and run again."
             )
-        if number % config.checkpoint.every == 0 and not skipped_in_a_row:
+        due = number // config.checkpoint.every > run.saved_step // config.checkpoint.every
+        if due and not skipped_in_a_row:  # a run that is diverging must not push out its good checkpoints
             run.save()
     return 0
 

@@ -5,13 +5,17 @@ from __future__ import annotations
 import netrc
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from megapack.errors import UserError
 from megapack.train.config import WandbConfig
 from megapack.train.metrics import Metrics
+
+UPLOAD_WAIT_SECONDS = 120.0  # at the end of a run; `wandb sync` sends what is left
 
 
 class WandbLog:
@@ -19,9 +23,12 @@ class WandbLog:
         self, options: WandbConfig, run_id: str, run_dir: Path, config: dict[str, Any], say: Callable[[str], None]
     ) -> None:
         self._run: Any = None
+        self._say = say
         if (options.mode or os.environ.get("WANDB_MODE")) == "disabled":
             return
         import wandb  # takes a second
+
+        limit = {"finish_timeout": UPLOAD_WAIT_SECONDS} if "finish_timeout" in wandb.Settings.model_fields else {}
 
         def start(mode: Any) -> Any:
             return wandb.init(
@@ -34,7 +41,7 @@ class WandbLog:
                 config=config,
                 allow_val_change=True,
                 mode=mode,
-                settings=wandb.Settings(silent=True, console="off"),
+                settings=wandb.Settings(silent=True, console="off", **limit),
             )
 
         defaults = wandb.setup().settings  # from the environment, and from `wandb offline` and the like
@@ -50,7 +57,12 @@ class WandbLog:
         if self._run:
             say(f"W&B: {self._run.url}")
         else:
-            self._run = start("offline")
+            try:
+                self._run = start("offline")
+            except (wandb.Error, OSError) as error:
+                raise UserError(
+                    f"W&B cannot log to {run_dir}: {error}. Correct that, or set wandb.mode=disabled."
+                ) from None
             say(f"W&B: offline{reason}. To upload: wandb sync {shlex.quote(str(run_dir))}/wandb/offline-run-*")
         # W&B's own step cannot go back, and a resumed run's does.
         self._run.define_metric("step", hidden=True)
@@ -58,12 +70,22 @@ class WandbLog:
 
     def write(self, metrics: Metrics) -> None:
         """Of a list by rank, the largest."""
-        if self._run:
-            self._run.log({key: max(value) if isinstance(value, list) else value for key, value in metrics.items()})
+        with self._not_worth_the_run():
+            if self._run:
+                self._run.log({key: max(value) if isinstance(value, list) else value for key, value in metrics.items()})
 
     def close(self, failed: bool) -> None:
-        if self._run:
-            self._run.finish(exit_code=int(failed))
+        with self._not_worth_the_run():
+            if self._run:
+                self._run.finish(exit_code=int(failed))
+
+    @contextmanager
+    def _not_worth_the_run(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._run = None
+            self._say(f"Warning: W&B failed ({error!r}), and gets nothing more. metrics.jsonl has every step.")
 
 
 def _has_key(settings: Any) -> bool:

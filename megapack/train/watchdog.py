@@ -40,8 +40,8 @@ FOREVER = timedelta(days=3650)
 class Watchdog:
     """Every rank makes one, and then the same calls to `enter`. It takes the gloo group `lifeline` for itself."""
 
-    def __init__(self, lifeline: dist.ProcessGroup, timeout_seconds: float) -> None:
-        self.lifeline, self.timeout_seconds = lifeline, timeout_seconds
+    def __init__(self, lifeline: dist.ProcessGroup, device: torch.device, timeout_seconds: float) -> None:
+        self.lifeline, self.device, self.timeout_seconds = lifeline, device, timeout_seconds
         self.rank, self.world = lifeline.rank(), lifeline.size()
         self.action: Callable[[], str] = str  # the engine's current action, once there is an engine
         self._phase: tuple[int, str, Mapping[str, float]] = (0, "starting", {})
@@ -105,6 +105,8 @@ class Watchdog:
     def _watch(self) -> None:
         beat, moved, place = 0, 0, None  # time is counted in beats, so a suspended job does not time out on waking
         try:
+            if self.device.type == "cuda":  # the current device is per thread, and `action` asks the device
+                torch.cuda.set_device(self.device)
             while not self._closed.wait(TICK_SECONDS):
                 if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self._parent:
                     self._end_all(f"the torchrun of rank {self.rank} on {socket.gethostname()} was killed.", 1)

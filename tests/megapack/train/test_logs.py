@@ -95,3 +95,14 @@ def test_with_a_key_wandb_goes_online_unless_told_not_to_or_unable_to(start, tmp
     assert start(default="disabled")[0] == start("disabled")[0] == []
     modes, said = start(fails=True)
     assert modes == ["online", "offline"] and "no route" in said
+
+
+def test_a_failure_of_wandb_during_a_run_is_one_warning(tmp_path):
+    said = []
+    with mock.patch("wandb.setup"), mock.patch("wandb.init") as init:
+        init.return_value.log.side_effect = BrokenPipeError
+        log = WandbLog(WandbConfig(mode="offline"), "abc", tmp_path, {}, said.append)
+    log.write({"step": 1})
+    log.write({"step": 2})
+    log.close(failed=False)
+    assert len(said) == 2 and said[1].startswith("Warning: W&B failed")

@@ -85,7 +85,7 @@ def run_with_bad_gradients(overrides, bad_steps):
 
 
 def test_skipped_steps_are_logged_and_only_several_in_a_row_stop_the_run(ranks, tmp_path):
-    overrides = tiny(tmp_path, *degrees(pp=2), "train.steps=9", "train.max_skipped_steps=3", "checkpoint.every=1")
+    overrides = tiny(tmp_path, *degrees(pp=2), "train.steps=9", "train.max_skipped_steps=3", "checkpoint.every=3")
     for message in ranks(2, run_with_bad_gradients, overrides, {2, 3, 5, 6, 7}):
         assert "not finite in 3 steps in a row, up to step 7" in message
     lines = metrics(tmp_path / "run")
@@ -120,6 +120,7 @@ def test_a_step_that_cannot_fit_is_told_before_it_runs_and_the_run_is_saved(rank
         ("data.path=/no/such/data", "/no/such/data"),
         ("optim.impl=apex", "optim.impl=apex"),
         ("memory.device_gib=0.00001", "memory"),
+        ("wandb.project=team/name", "wandb.project=team/name is not valid"),
         ("train.trace_step=5", "train.trace_step=5"),
         (f"run.dir={os.devnull}/run", "not a folder"),
     ],
@@ -199,5 +200,4 @@ def test_memory_is_flat_over_50_steps(ranks, tmp_path):
     overrides = tiny(tmp_path, *degrees(pp=2), *sizes, "train.steps=50", "checkpoint.every=20")
     for early, late in ranks(2, memory_by_step, overrides):
         tensor_bytes, objects, files, resident = (after - before for before, after in zip(early, late, strict=True))
-        print(tensor_bytes, objects, files, resident)
         assert tensor_bytes <= 0 and objects < 400 and files <= 0 and resident < 10 * 2**20

@@ -1,0 +1,33 @@
+"""Jobs and steps for the planner's tests."""
+
+import gzip
+import random
+from dataclasses import replace
+from pathlib import Path
+
+from schedules.choose import choose_settings
+from schedules.job import Job, Shape
+from tests.schedules.random_plans import preset
+
+FREE_LINKS = replace(preset("ideal"), network_gb_s=1e9)  # so that sharing pays even for a toy model
+LLAMA_13B = Shape(40, 5120, 13824, 40, 40, 32000)
+
+
+def small_job(layout, layers=8, cluster=FREE_LINKS, **settings):
+    settings = {"schedule": "1f1b", "pack_tokens": 16, "asymmetric": True, **settings}
+    return choose_settings(Job(Shape(layers, 32, 64, 4, 4, 101), layout, cluster, 100, **settings), [[100]])
+
+
+def large_job(layout, cluster="ideal", **settings):
+    settings = {"schedule": "zero_bubble", "virtual_stages": 5, "pack_tokens": 8192, "asymmetric": True, **settings}
+    return choose_settings(Job(LLAMA_13B, layout, preset(cluster), 262144, **settings), [[8192]])
+
+
+def corpus_step(context, tokens, seed=1, divide=1):
+    """One document that fills the context, and random ones from the code corpus."""
+    corpus = gzip.decompress((Path(__file__).parents[2] / "workloads" / "code.txt.gz").read_bytes()).split()
+    generator, lengths, left = random.Random(seed), [context], tokens - context
+    while left:
+        lengths.append(min(context, left, max(1, int(generator.choice(corpus)) // divide)))
+        left -= lengths[-1]
+    return lengths

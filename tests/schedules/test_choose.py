@@ -1,0 +1,80 @@
+"""The stage split, and the run-wide settings."""
+
+from dataclasses import replace
+
+import pytest
+
+from schedules.choose import choose_settings
+from schedules.job import Job, Layout, Shape
+from schedules.memory import shortfall, static_bytes
+from schedules.plan import Op, PlanError
+from schedules.planner import plan_step
+from schedules.simulator import simulate
+from schedules.stages import split_layers
+from tests.schedules.planning import corpus_step
+from tests.schedules.random_plans import preset
+
+CPU_JOB = Job(Shape(4, 256, 704, 4, 4, 256), Layout(pp=2), preset("cpu"), 4096, element_bytes=4)
+STEP = corpus_step(4096, 24576, divide=4)
+
+
+def seconds(job):
+    return simulate(job, plan_step(job, STEP)).step_seconds
+
+
+@pytest.mark.parametrize(
+    ("shape", "pp", "chunks", "stages"),
+    [
+        (Shape(5, 256, 704, 4, 4, 256), 2, 1, (3, 2)),
+        (Shape(7, 256, 704, 4, 4, 256), 2, 2, (2, 2, 2, 1)),
+        (Shape(30, 576, 1536, 9, 3, 49152), 2, 1, (19, 11)),  # the head costs eight layers
+        (Shape(3, 64, 128, 4, 4, 49152), 2, 1, (3, 0)),
+    ],
+)
+def test_layers_are_split_by_cost_with_the_head(shape, pp, chunks, stages):
+    assert split_layers(Job(shape, Layout(pp=pp), preset("ideal"), 16), chunks, [16]) == stages
+
+
+def test_the_choice_beats_fixed_settings_and_keeps_two_ranks_busy():
+    job = choose_settings(CPU_JOB, [STEP])
+    for size in (256, 1024, 4096):
+        fixed = replace(CPU_JOB, schedule="1f1b", pack_tokens=size, asymmetric=True)
+        assert seconds(job) < seconds(choose_settings(fixed, [STEP]))
+    spans = simulate(job, plan_step(job, STEP)).spans[0]
+    busy = sum(span.stop - span.start for rank in spans for span in rank if span.action.op is not Op.REDUCE)
+    assert busy / 2 / seconds(job) > 0.95
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"schedule": "interleaved"},
+        {"virtual_stages": 1},
+        {"pack_tokens": 1000},
+        {"asymmetric": True},
+        {"stages": (1, 3)},
+    ],
+)
+def test_what_the_user_set_is_kept(given):
+    job = choose_settings(replace(CPU_JOB, **given), [STEP])
+    assert {key: getattr(job, key) for key in given} == given
+    assert job.schedule != "auto"
+    assert len(job.stages) == 2 * job.virtual_stages
+    assert None not in (job.pack_tokens, job.asymmetric)
+
+
+def test_the_choice_fits_a_budget_that_the_free_choice_exceeds():
+    free = choose_settings(CPU_JOB, [STEP])
+    peak, static = max(simulate(free, plan_step(free, STEP)).peak_device_bytes[0]), static_bytes(free, 0)
+    job = choose_settings(replace(CPU_JOB, device_bytes=int(static + 0.6 * (peak - static))), [STEP])
+    assert shortfall(job, plan_step(job, STEP)) is None
+
+
+@pytest.mark.parametrize("steps", [[], [[]], [[0, 0]], [[1]]])
+def test_settings_are_found_for_next_to_no_data(steps):
+    assert plan_step(choose_settings(CPU_JOB, steps), [5, 0, 1]).replicas[0].forward
+
+
+def test_1f1b_with_virtual_stages_is_refused():
+    with pytest.raises(PlanError, match="schedule=1f1b"):
+        choose_settings(replace(CPU_JOB, schedule="1f1b", virtual_stages=2), [STEP])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import select
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -30,11 +32,24 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command, *overrides = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         _run(command, overrides)
+        sys.stdout.flush()
     except (UserError, PlanError) as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(10)  # leave it to the node's first rank: when that one exits, torchrun ends this one
         print(f"megapack: error: {error}", file=sys.stderr, flush=True)
         sys.exit(2)
+    except BrokenPipeError:
+        if not _reader_is_gone():
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        sys.exit(128 + signal.SIGPIPE)
+
+
+def _reader_is_gone() -> bool:
+    """As after `megapack plan | head`."""
+    poll = select.poll()
+    poll.register(sys.stdout, 0)
+    return bool(poll.poll(0))
 
 
 def _run(command: str, overrides: list[str]) -> None:

@@ -12,13 +12,21 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 Copies = list[tuple[Tensor, Tensor]]  # (to, from)
 Wait = Callable[[], Any]
+
+
+class Copier(Protocol):
+    page_bytes: int
+
+    def new_page(self) -> Tensor: ...
+
+    def start(self, copies: Copies, outward: bool) -> Wait: ...
 
 
 class StreamCopier:
@@ -67,7 +75,7 @@ class HostPool:
     With `poison`, memory is filled with NaN whenever its content stops being valid.
     """
 
-    def __init__(self, copier: StreamCopier | ThreadCopier, poison: bool = False) -> None:
+    def __init__(self, copier: Copier, poison: bool = False) -> None:
         self.copier, self.poison = copier, poison
         self.nbytes = 0
         self._free: list[Tensor] = []

@@ -32,6 +32,11 @@ class Parameter:
     size: tuple[int, ...]
     copies: Group | None = None  # the ranks of this replica that hold the same rectangle, and sum their gradients
 
+    @property
+    def count(self) -> int:
+        """Entries here, without the padding."""
+        return max(0, min(self.size[0], self.shape[0] - self.offset[0])) * math.prod(self.size[1:])
+
 
 class Piece(NamedTuple):
     """A rectangle of a global tensor that this rank updates. The tensors are views of its bucket."""
@@ -88,8 +93,7 @@ class Bucket:
         flats = (self._master, self._exp_avg, self._exp_avg_sq, self.grads[self._shard])
         for parameter in self.parameters:
             begin, width = self._bounds[parameter.name][0], math.prod(parameter.size[1:])
-            rows = max(0, min(parameter.size[0], parameter.shape[0] - parameter.offset[0]))
-            low, high = max(0, self._shard.start - begin), min(rows * width, self._shard.stop - begin)
+            low, high = max(0, self._shard.start - begin), min(parameter.count, self._shard.stop - begin)
             for start, stop in _rectangles(low, high, width):
                 first = begin + start - self._shard.start
                 size = (-1, min(width, stop - start))[: len(parameter.size)]

@@ -23,6 +23,7 @@ from megapack.errors import UserError
 
 FORMAT_VERSION = 1
 GROUPS = ("model", "cluster")
+FINE_TUNING_LR = 2e-5
 
 
 def load_config(overrides: Sequence[str], command: str = "train") -> Config:
@@ -38,7 +39,7 @@ def load_config(overrides: Sequence[str], command: str = "train") -> Config:
         raise UserError(f"cannot read the overrides {' '.join(overrides)}: {cause}. Write each as key=value.") from None
     config = validate(values)
     if config.model.from_pretrained:
-        config = validate(_with_pretrained(values, given))
+        config = validate(_with_pretrained(values, given, "model" in presets))
     return config
 
 
@@ -134,8 +135,8 @@ def _trains_on_cpu(given: DictConfig) -> bool:
     return not torch.cuda.is_available()
 
 
-def _with_pretrained(values: dict[str, Any], given: DictConfig) -> dict[str, Any]:
-    """Take the architecture, and by default the tokenizer, from `model.from_pretrained`."""
+def _with_pretrained(values: dict[str, Any], given: DictConfig, has_preset: bool) -> dict[str, Any]:
+    """Take the architecture from `model.from_pretrained`, and default the tokenizer and learning rate to suit it."""
     from megapack.hf.load import read_architecture
 
     name = str(values["model"]["from_pretrained"])
@@ -148,4 +149,6 @@ def _with_pretrained(values: dict[str, Any], given: DictConfig) -> dict[str, Any
                 f"model.{key}={given.model[key]}, but model.from_pretrained={name} has {value}. Leave it unset."
             )
     values["data"]["tokenizer"] = values["data"]["tokenizer"] or name
+    if not has_preset and OmegaConf.select(given, "optim.lr") is None:
+        values["optim"]["lr"] = FINE_TUNING_LR
     return values

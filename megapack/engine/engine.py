@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.utils.deterministic
 from torch import Tensor
 
 from megapack.config.schema import Config
@@ -58,6 +59,7 @@ class Engine:
         if config.train.deterministic and cuda:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         fused_adam = find_fused_adam(config.optim.impl, device, dtype)
         fuse = cuda if config.train.fuse == "auto" else bool(config.train.fuse)
         kernels = kernels or pick_kernels(device, dtype, job.shape.head_dim, fuse)

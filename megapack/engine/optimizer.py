@@ -39,12 +39,13 @@ class Optimizer:
         self._pieces = [piece for bucket in buckets for piece in bucket.pieces()]
         self.steps = 0  # those taken; a skipped step does not count
 
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p.master for p in self._pieces if len(p.shape) == dimensions], "weight_decay": decay}
             for dimensions, decay in ((2, config.weight_decay), (1, 0.0))  # norms do not decay
         ]
+        groups = [group for group in groups if group["params"]] or groups[:1]  # apex fails on an empty group
         settings: dict[str, Any] = {"lr": config.lr, "betas": config.betas, "eps": config.eps}
-        if fused_adam:
+        if fused_adam and self._pieces:
             self._adam = fused_adam(groups, adam_w_mode=True, bias_correction=True, **settings)
         else:
             self._adam = torch.optim.AdamW(groups, fused=True, **settings)

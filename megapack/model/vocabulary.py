@@ -22,7 +22,7 @@ class Table:
         parameter = vocabulary_parameter(name, model.shape, mesh)
         self.bucket = Bucket([parameter], dtype, mesh.device, mesh.dp)
         self.weight, self.first, self._tp = self.bucket.weight(parameter), parameter.offset[0], mesh.tp
-        self.real = max(0, min(parameter.size[0], model.vocab - self.first))  # the rest is padding
+        self.real = parameter.count // model.hidden  # the other rows are padding
 
     def embed(self, tokens: Tensor) -> Tensor:
         self.bucket.wait()

@@ -1,0 +1,81 @@
+"""Each backward against autograd of its forward, and the fused forms against the plain ones."""
+
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+
+from megapack.model import ops
+from megapack.model.flash import CpuFlash
+from megapack.model.kernels import Kernels, fused
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def assert_equal(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=1e-12, atol=1e-12)
+
+
+def test_norm():
+    x, weight, dy, skip = random(5, 8), random(8), random(5, 8), random(5, 8)
+    y, backward = torch.func.vjp(lambda x, weight: F.rms_norm(x, (8,), weight, 1e-3), x, weight)
+    dx, dweight = backward(dy)
+    assert_equal(ops.norm(x, weight, 1e-3), y)
+    assert_equal(ops.norm_backward(dy, x, skip, weight, 1e-3), (dx + skip, dweight))
+
+
+def test_rope():
+    qkv, angles, dq, dkv = random(5, 8, 6), random(5, 1, 3), random(5, 4, 6), random(5, 4, 6)
+    _, backward = torch.func.vjp(lambda qkv: ops.rope(qkv, angles.cos(), angles.sin(), 4), qkv)
+    assert_equal(ops.rope_backward(dq, *dkv.chunk(2, 1), angles.cos(), angles.sin()), backward((dq, dkv))[0])
+
+
+def test_swiglu():
+    gate_up, dy = random(5, 8), random(5, 4)
+    y, backward = torch.func.vjp(lambda x: F.silu(x[:, :4]) * x[:, 4:], gate_up)
+    assert_equal(ops.swiglu(gate_up), y)
+    assert_equal(ops.swiglu_backward(dy, gate_up), backward(dy)[0])
+
+
+def test_cross_entropy_keeps_padding_out():
+    logits, targets, scale = random(4, 8), torch.tensor([0, 4, -1, 2]), torch.tensor([0.5, 0.5, 0, 0.5]).double()
+    losses, backward = torch.func.vjp(
+        lambda x: F.cross_entropy(x[:, :5], targets, ignore_index=-1, reduction="none"), logits
+    )
+    got = ops.cross_entropy(logits, ops.log_sum_exp(logits, 5), targets, scale, 5)
+    assert_equal(got, (losses, backward(scale)[0]))
+
+
+def results_of(kernels, rows):
+    torch.manual_seed(rows)
+    x, dy, weight, qkv, angles = (torch.randn(s) for s in ((rows, 8), (rows, 8), (8,), (rows, 4, 8), (rows, 1, 4)))
+    q, kv = kernels.rope(qkv, angles.cos(), angles.sin(), 2)
+    lse = kernels.log_sum_exp(x, 7)
+    return [
+        kernels.norm(x, weight, 1e-5),
+        kernels.norm_backward(dy, x, dy.clone(), weight, 1e-5),
+        (q, kv),
+        kernels.rope_backward(q, *(part.contiguous() for part in kv.chunk(2, 1)), angles.cos(), angles.sin()),
+        kernels.swiglu(x),
+        kernels.swiglu_backward(dy[:, :4].contiguous(), x),
+        kernels.cross_entropy(x, lse, torch.arange(rows) % 9 - 1, torch.ones(rows), 7),
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="fusing on a CPU needs a C++ compiler")
+def test_fused_operations_agree_and_compile_once_for_all_pack_sizes():
+    torch._dynamo.reset()
+    counters.clear()
+    plain, compiled = Kernels(CpuFlash()), Kernels(CpuFlash(), wrap=fused)
+    for rows in (8, 2, 1, 33, 5000):
+        torch.testing.assert_close(results_of(compiled, rows), results_of(plain, rows), rtol=1e-4, atol=1e-3)
+    assert counters["stats"]["unique_graphs"] == 8

@@ -51,7 +51,7 @@ class Mover:
         used = lane.places(lane.is_backward, *shape)[stage, table.backward[entry]]
         order = np.lexsort((-used, made))
         self.stage, self.entry, self.made, self.used = stage[order], entry[order], made[order], used[order]
-        self.lifetime = times.start[self.used] - times.stop[self.made]
+        self.lifetime = np.maximum(times.start[self.used] - times.stop[self.made], 0.0)
 
     def movable(self, recompute: Sequence[str]) -> Array:
         table = self.footprint.fragments

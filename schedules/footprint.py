@@ -46,9 +46,11 @@ class RowBytes:
         self.head = self.message = element * width
 
         gathered = element * hidden * (2 if tp > 1 else 0)  # a collective's whole input, and a matmul's partial sums
-        self.forward_working = gathered + element * (4 * width + 2 * kv + 2 * ffn)
-        self.backward_working = 2 * gathered + element * (5 * width + 2 * kv + 3 * ffn) + wide * width
-        self.prefix_working = element * (2 * width + 2 * kv)  # the kernel's dK and dV have all the query heads
+        self.forward_working = gathered + element * (4 * width + 2 * kv)
+        self.mlp_working = 2 * gathered + element * (2 * width + 3 * ffn)
+        self.attention_working = gathered + element * (5 * width + 4 * kv) + wide * width
+        # The kernel's dK and dV have all the query heads, until it sums those of a KV head.
+        self.prefix_working = element * 2 * (width + (kv if kv < width else 0))
         self.logit = element + 2 * wide
         self.vocab = vocab_rows(job)
 
@@ -57,7 +59,8 @@ class RowBytes:
         remade = self.kept["none"] - self.kept[mode] + (self.kv if mode == "full" else 0)
         if forward:
             return rows * (self.forward_working + remade)
-        return rows * (self.backward_working + remade) + prefix * self.prefix_working
+        attention = rows * self.attention_working + prefix * self.prefix_working
+        return rows * remade + np.maximum(rows * self.mlp_working, attention)
 
     def logits(self, rows: Array | int) -> Array | int:
         return np.minimum(rows * self.vocab, LOGITS_PER_CHUNK) * self.logit

@@ -46,7 +46,8 @@ Laps = dict[str, list[tuple[float, Outcome]]]
 def draw_step(corpus: Sequence[int], config: Config, seed: int) -> list[int]:
     """Random documents up to `data.step_tokens`, clipped at the context, which the first one fills."""
     generator, context = random.Random(seed), config.data.context
-    lengths, left = [], config.data.step_tokens
+    lengths: list[int] = []
+    left = config.data.step_tokens
     while left:
         lengths.append(min(left, context, max(2, generator.choice(corpus) // CORPUS_SCALE) if lengths else context))
         left -= lengths[-1]

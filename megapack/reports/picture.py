@@ -27,7 +27,7 @@ OTHERS = "#77828f"
 STRENGTH = {Op.FORWARD: 0.42, Op.BACKWARD: 1.0, Op.INPUT_GRAD: 1.0, Op.WEIGHT_GRAD: 0.7}  # of the colour, over white
 INK = "#22272e"
 LEGEND: Mapping[str, Any] = {"fontsize": 9, "handlelength": 1.0, "handletextpad": 0.4, "columnspacing": 1.2}
-OUTLINED = 400  # with more actions than this on a rank, lines between them would hide them
+OUTLINED = 200  # with more actions than this on a rank, lines between them would hide them
 
 
 def draw_step(simulations: Mapping[str, Simulation]) -> Figure:
@@ -59,7 +59,10 @@ def draw_step(simulations: Mapping[str, Simulation]) -> Figure:
         f"{job.cluster.name} (tp {layout.tp}, pp {layout.pp}){which}",
         fontsize=9,
     )
-    figure.legend(handles=_legend(lengths, colours), loc="outside lower center", ncols=12, frameon=False, **LEGEND)
+    split = any(simulation.job.schedule == "zero_bubble" for simulation in simulations.values())
+    figure.legend(
+        handles=_legend(lengths, colours, split), loc="outside lower center", ncols=12, frameon=False, **LEGEND
+    )
     return figure
 
 
@@ -130,9 +133,7 @@ def _draw_memory(axes: Axes, simulation: Simulation, replica: int, top: int) -> 
     axes.legend(loc="upper right", ncols=3, frameon=False, borderaxespad=0, **LEGEND)
 
 
-def _legend(lengths: tuple[int, ...], colours: Mapping[int, str]) -> list[Patch]:
+def _legend(lengths: tuple[int, ...], colours: Mapping[int, str], split: bool) -> list[Patch]:
     documents = [Patch(color=colour, label=f"{lengths[document]:,} tokens") for document, colour in colours.items()]
-    passes = [(Op.FORWARD, "forward"), (Op.BACKWARD, "backward"), (Op.WEIGHT_GRAD, "weight gradients")]
-    return documents + [
-        Patch(color=_shade(OTHERS, op), label=f"others: {name}" if op is Op.FORWARD else name) for op, name in passes
-    ]
+    passes = [(Op.FORWARD, "others: forward"), (Op.BACKWARD, "backward"), (Op.WEIGHT_GRAD, "weight gradients")]
+    return documents + [Patch(color=_shade(OTHERS, op), label=name) for op, name in passes[: 2 + split]]

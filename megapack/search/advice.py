@@ -10,10 +10,10 @@ from typing import Any
 
 from megapack.config.job import make_job
 from megapack.config.load import load_config, to_dict
-from megapack.config.schema import Config
+from megapack.config.schema import Config, ParallelConfig
 from megapack.errors import UserError
 from megapack.search.estimate import Estimate, estimates, least_need
-from megapack.search.layouts import DEGREES, possible_layouts, spell_layout
+from megapack.search.layouts import possible_layouts, spell_layout
 from schedules.job import Job, Layout
 from schedules.memory import size
 
@@ -39,7 +39,7 @@ def lack_of_memory(jobs: Sequence[Job], longest: int) -> str:
 
 def what_would_fit(config: Config, job: Job, lengths: Sequence[int], failed: Collection[Layout] = ()) -> str:
     """A layout on the same devices, or else on more of them. For a CPU, more means H100s."""
-    free = replace(config, parallel=replace(config.parallel, virtual_stages=None, **dict.fromkeys(DEGREES)))
+    free = replace(config, parallel=ParallelConfig(merge=config.parallel.merge))
     lengths, world = [*lengths, job.context], job.layout.world
     found = _fastest(free, job, world, lengths, failed)
     if not found and job.cluster.name.startswith("cpu"):

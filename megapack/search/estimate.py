@@ -9,11 +9,12 @@ far as the link keeps up with compute; the rest is recomputed, and costs time.
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
+
+import numpy as np
 
 from schedules.costs import Costs, Work
 from schedules.footprint import RowBytes
@@ -27,8 +28,10 @@ PASSES = (Op.FORWARD, Op.BACKWARD)
 PACK_SIZES = sorted(size << octave for octave in range(16) for size in (64, 96))
 MOST_VIRTUAL_STAGES = 12
 MOST_PASSES = 14_000  # packs times stages in a replica: more take too long to plan
+PLANNING_COST = 0.03  # added to the time of so many passes: of two near equals, the one quicker to plan comes first
 SPLIT_BUBBLE = 0.5  # the share of the bubble that delayed weight gradients leave
 JOINT_LOSS = 0.05  # of the time of context-parallel replicas, which wait for each other
+CROWDING = 1.2  # slices wait for each other, so this many times as many are in flight
 LINK_USE = 0.7  # of the link to the host; copies wait for their fragments and for each other
 
 
@@ -78,9 +81,7 @@ class _Model:
         self.job, self.lengths, self.costs, self.row = job, lengths, Costs(job), RowBytes(job)
         self.rows = math.ceil(sum(length + -length % job.layout.tp for length in lengths) / job.layout.replicas)
         self.keys = sum(length * length for length in lengths) / (2 * sum(lengths))  # that a typical token attends to
-        self.ascending = sorted(lengths)
-        self.tokens_below = [0, *accumulate(self.ascending)]
-        self.longest = self.ascending[-1]
+        self.sizes, self.shortest, self.longest = np.array(lengths, float), min(lengths), max(lengths)
 
     def virtual_stages(self) -> Sequence[int]:
         job, pp = self.job, self.job.layout.pp
@@ -107,6 +108,7 @@ class _Model:
         update += costs.over_replicas(
             (max(4, job.element_bytes) + job.element_bytes) * stage_parameters(job, stages, 0)
         )
+        asymmetric = pp > 2 if job.asymmetric is None else job.asymmetric  # it pays in deep pipelines
         schedules = [job.schedule]
         if job.schedule == "auto":
             schedules = ["1f1b" if chunks == 1 else "interleaved"] + ["zero_bubble"] * (pp > 1)
@@ -123,8 +125,9 @@ class _Model:
                 busy = max(count * pack, (chunks - 1) * (trip + pack / chunks) + count * pack / chunks)
                 busy = max(busy, self._outlier(max(layers))) * (1 + JOINT_LOSS * (job.layout.cp > 1))
                 seconds = busy + trip * (SPLIT_BUBBLE if split else 1) + update
+                seconds *= 1 + PLANNING_COST * count * len(stages) / MOST_PASSES
                 settings = replace(job, schedule=schedule, virtual_stages=chunks, stages=stages, pack_tokens=size)
-                yield Estimate(short, seconds, recomputed, replace(settings, asymmetric=bool(job.asymmetric)))
+                yield Estimate(short, seconds, recomputed, replace(settings, asymmetric=asymmetric))
 
     def _typical(self, rows: int) -> Work:
         """A pack with the step's mean attention. Under context parallelism, all of it is exchanged."""
@@ -151,18 +154,19 @@ class _Model:
         if job.device_bytes is None:
             return 0.0, seconds[0], float(modes[0] == "full")
 
-        prefix = self.longest if self.longest > work.rows else 0
-        lead = max(0.0, self.longest / job.layout.cp - work.rows)
-        packs = min(count, lead / work.rows + (pp + (pp - 1) / chunks if chunks > 1 else pp) + split * pp / 2)
+        tiled = self.shortest == self.longest and work.rows % self.longest == 0  # then no document is cut
+        prefix = 0 if tiled else self.longest
+        packs = (pp + (pp - 1) / chunks if chunks > 1 else pp) + split * pp / 2
+        packs = min(count, CROWDING * (packs + prefix / job.layout.cp / work.rows) if prefix else packs)
         # K and V of cut documents stay on the device. At worst they follow each other, and overlap in backward.
-        cut = self.tokens_below[-1] - self.tokens_below[bisect_right(self.ascending, work.rows)]
-        cut = max(prefix, cut / job.layout.dp)
-        keys = min(cut, packs * work.rows * job.layout.cp + prefix) * row.kv + min(cut, 1.5 * prefix) * row.kv_grad
+        cut = max(prefix, float(np.minimum(1, self.sizes / work.rows) @ self.sizes) / job.layout.dp)
+        keys = min(cut, packs * min(prefix, work.rows * job.layout.cp) + prefix) * row.kv
+        keys += min(cut, 1.5 * prefix) * row.kv_grad
         fixed = state + layers * keys + (pp + 2) * work.rows * row.message
         fixed += split * max(pp / chunks, SPARE_PACKS) * layers * work.rows * row.weight_grad
         excess = []
         for mode, time in zip(modes, seconds, strict=True):
-            kept = work.rows * (row.kept[mode] + (row.kv if mode != "full" and not prefix else 0))
+            kept = work.rows * (row.kept[mode] + (row.kv if mode != "full" and prefix < work.rows else 0))
             forward = row.logits(work.rows) + work.rows * row.forward_working
             working = max(float(row.working(False, work.rows, prefix, mode)), float(forward))
             away = self._offloaded(kept, time, layers * packs, packs * chunks)

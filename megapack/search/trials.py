@@ -1,8 +1,8 @@
 """The search over layouts: a formula orders the candidates, and simulating the planner's own plans decides.
 
 Each turn goes to the layout with the most promise, which tries one change from its best settings. A trial runs the
-first replica, which has the longest document, and the last, which has many short ones; the winner is run in full. The
-work is limited by a count of simulated actions and not by a clock, so every rank makes the same choice.
+first replica, which has the longest document, and at most the last besides; the winner is run in full. The work
+is limited by a count of simulated actions and not by a clock, so every rank makes the same choice.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ Steps = Sequence[Sequence[int]]
 TRIALS = 48
 OPENING = 10  # this many layouts get a first trial, if the work allows, whatever their promise
 HANDICAP = 1.2  # on the estimate of a layout that the formula finds a little short of memory
+PLAUSIBLE = 1.1  # settings that the formula finds this much slower than their layout's best are not tried
+MANY_PACKS = 8  # for each rank of a pipeline
 DOUBT = 0.03  # each trial adds this share to a layout's estimate, until its simulated time is the lower
 FATIGUE = 0.004  # and this share to the result, so that the runners-up get their turns
 SEARCH_ACTIONS = 800_000  # about 20 seconds of one core
@@ -123,8 +125,7 @@ class _Entrant:
     """One layout, and its trials."""
 
     def __init__(self, options: list[Estimate], steps: Steps, flips: bool) -> None:
-        self.jobs, self.steps, self.flips = [estimate.job for estimate in options], steps, flips
-        self.replicas = {0, self.jobs[0].layout.replicas - 1}
+        self.options, self.steps, self.flips = options, steps, flips
         self.trials: dict[Job, Trial] = {}
         self.in_full: set[Job] = set()
         self.actions = 0
@@ -142,7 +143,7 @@ class _Entrant:
 
     @property
     def confirmed(self) -> bool:
-        return self.best.job in self.in_full or self.best.job.layout.dp <= len(self.replicas)
+        return self.best.job in self.in_full or self.best.job.layout.dp <= len(self._sample(self.best.job))
 
     def confirm(self) -> None:
         """Run the best trial on every replica. Past the limit on work, the others are forgotten, so that this ends."""
@@ -159,23 +160,34 @@ class _Entrant:
             self.exhausted = True
 
     def _try(self, job: Job) -> None:
-        self.trials[job] = trial = try_job(job, self.steps, None if job in self.in_full else self.replicas)
+        self.trials[job] = trial = try_job(job, self.steps, None if job in self.in_full else self._sample(job))
         self.actions += trial.actions
+
+    def _sample(self, job: Job) -> set[int]:
+        """Replicas with many packs take about the same time, so then one stands for all."""
+        packs = sum(self.steps[0]) / job.layout.replicas / (job.pack_tokens or 1)
+        return {0} if packs > MANY_PACKS * job.layout.pp else {0, job.layout.replicas - 1}
 
     def _candidates(self) -> Iterator[Job]:
         """One change from the best so far, the likeliest to help first. Then the others, in the formula's order."""
-        yield self.jobs[0]
+        yield self.estimate.job
         best, problem = self.best.job, self.best.problem
-        jobs = [replace(job, asymmetric=best.asymmetric) for job in self.jobs]
+        limit = PLAUSIBLE * self.estimate.seconds
+        plausible = [
+            option.job
+            for option in self.options
+            if problem or option.seconds <= limit or replace(option.job, asymmetric=best.asymmetric) == best
+        ]
+        jobs = [replace(job, asymmetric=best.asymmetric) for job in plausible]
         alike = [job for job in jobs if job.stages == best.stages]
         sizes = sorted((job for job in alike if job.schedule == best.schedule), key=lambda job: job.pack_tokens or 0)
         place = sizes.index(best)
         if problem:
             yield from sizes[max(0, place - 2) : place]
         yield from (job for job in alike if job.pack_tokens == best.pack_tokens)
-        yield from sizes[max(0, place - 1) : place + 2]
         if self.flips:
             yield replace(best, asymmetric=not best.asymmetric)
+        yield from sizes[max(0, place - 1) : place + 2]
         by_stages = {job.stages: job for job in reversed(jobs) if job.schedule == best.schedule}
         yield from [job for job in jobs if by_stages.get(job.stages) is job and job.stages != best.stages][:2]
         yield from jobs

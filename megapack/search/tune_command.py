@@ -85,8 +85,8 @@ def _reasons(ranking: Ranking, too_large: Sequence[Job], cramped: Sequence[Job],
         "do not fit their activations, by simulation": [(trial.job, _failure(trial)) for trial in failed],
         "do not fit their activations, by formula": [(one.job, f"{size(one.short)} short") for one in short],
         f"have no room for a document of data.context={job.context}": [(one, "by formula") for one in cramped],
-        "are slower by formula, and were not simulated": [
-            (one.job, f"{one.seconds:#.3g} s") for one in ranking.unsimulated if not one.short
+        "look less promising by formula, and were not simulated": [
+            (one.job, f"at best {one.seconds:#.4g} s") for one in ranking.unsimulated if not one.short
         ],
     }
     return [

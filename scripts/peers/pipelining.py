@@ -33,7 +33,7 @@ class Pipelining:
         batches = [make_batch([documents[index] for index in pack] or filler, device) for pack in packs]
         count = pp * (config.model.layers // pp if interleaved else 1)
         llama, targets = make_llama(config, device), count_targets(documents)
-        stages = [
+        stages: list[Any] = [
             PipelineStage(Layers(llama, index, count, batches, config.data.context, targets), index, count, device)
             for index in range(rank, count, pp)
         ]

@@ -41,9 +41,10 @@ class Contender:
         """Wait for every rank, and return the first one's answer: the description, and then each step's outcome."""
         answers: dict[Any, Any] = {}
         while waiting := [pipe for pipe in self.pipes if pipe not in answers]:
-            for pipe in wait(waiting):
+            ready = wait(waiting)
+            for pipe in filter(ready.__contains__, waiting):
                 try:
-                    failure, answers[pipe] = self.pipes[self.pipes.index(pipe)].recv()
+                    failure, answers[pipe] = pipe.recv()
                 except EOFError:
                     failure = "one of its processes died"
                 if failure:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
+import time
+import uuid
 from datetime import timedelta
 from pathlib import Path
 
@@ -41,10 +43,8 @@ def start(device: torch.device, timeout_seconds: float = 600.0) -> None:
     else:
         keep_freed_memory()
     timeout = timedelta(seconds=timeout_seconds)
-    if "RANK" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    store, rank, world = _fresh_store(timeout) if "RANK" in os.environ else (dist.HashStore(), 0, 1)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
 
 
 def keep_freed_memory() -> None:
@@ -54,6 +54,26 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_threshold, 2**25)
+
+
+def _fresh_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """torchrun's store keeps the addresses of the ranks that it has restarted, so each launch needs its own prefix.
+
+    Nodes count restarts differently. So rank 0 draws the prefix, and hands it to each rank under that rank's own draw.
+    """
+    store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
+    prefix, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
+    if rank:
+        store.set(f"draw/{rank}", prefix)
+        prefix = store.get(f"answer/{prefix}").decode()
+        store.add(f"{prefix}/met", 1)
+    while rank == 0 and store.add(f"{prefix}/met", 0) < world - 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"not all of the {world} ranks started within {timeout.total_seconds():g} s")
+        draws = store.multi_get([f"draw/{other}" for other in range(1, world)])
+        store.multi_set([f"answer/{draw.decode()}" for draw in draws], [prefix] * len(draws))
+        time.sleep(0.02)
+    return dist.PrefixStore(prefix, store), rank, world
 
 
 def _local_ranks() -> int:

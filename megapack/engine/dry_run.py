@@ -19,15 +19,15 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megapack.config.schema import Config
 from megapack.data.document import Document
-from megapack.data.stream import open_data
 from megapack.engine.engine import Engine
 from megapack.engine.fake import DeviceMemory, IdleCopier, cuda_like_kernels
 from megapack.errors import UserError
-from megapack.search.lengths import read_lengths
+from megapack.search.lengths import sample_steps
 from megapack.search.resolve import describe, planned_element_bytes, resolve_job
 from parallel.mesh import Mesh
 from parallel.offload import HostPool
 from schedules.job import Job
+from schedules.memory import size
 from schedules.plan import Plan
 from schedules.planner import plan_step
 from schedules.simulator import simulate
@@ -63,18 +63,18 @@ def dry_run(config: Config) -> None:
         peak = max(peak, report.peak_bytes)
         print(
             f"pipeline rank {rank}, replica {replica}: {report.parameters:,} parameters, "
-            f"peak memory {_gib(report.peak_bytes)} (simulator: {_gib(simulated[replica][rank])})\n"
-            f"  weights, gradients and optimiser {_gib(report.static_bytes)}, "
-            f"activations {_gib(report.activation_bytes)}, on the host {_gib(report.host_bytes)}",
+            f"peak memory {size(report.peak_bytes)} (simulator: {size(simulated[replica][rank])})\n"
+            f"  weights, gradients and optimiser {size(report.static_bytes)}, "
+            f"activations {size(report.activation_bytes)}, on the host {size(report.host_bytes)}",
             flush=True,
         )
     if job.device_bytes is not None:
         if peak > job.device_bytes:
             raise UserError(
-                f"this layout needs {_gib(peak)} a device, and the budget is {_gib(job.device_bytes)}. "
+                f"this layout needs {size(peak)} a device, and the budget is {size(job.device_bytes)}. "
                 "`megapack tune` finds layouts that fit."
             )
-        print(f"It fits the budget of {_gib(job.device_bytes)} a device. These are fake tensors: nothing ran on a GPU.")
+        print(f"It fits the budget of {size(job.device_bytes)} a device. These are fake tensors: nothing ran on a GPU.")
 
 
 def run_rank(config: Config, job: Job, plan: Plan, replica: int, rank: int) -> RankReport:
@@ -102,11 +102,10 @@ def run_rank(config: Config, job: Job, plan: Plan, replica: int, rank: int) -> R
 
 def _step_lengths(config: Config) -> list[int]:
     """`plan.lengths`, or the data's first step. That one gets a document of the whole context, as a later step may."""
+    (lengths,), _ = sample_steps(config, 1)
     if config.plan.lengths:
-        return list(read_lengths(config.plan.lengths, config.data.context))
-    data = open_data(config.data, config.model.vocab, config.train.seed)
-    lengths = [min(config.data.context, config.data.step_tokens), *data.step(data.start).lengths]
-    return _first_tokens(lengths, config.data.step_tokens)
+        return lengths
+    return _first_tokens([min(config.data.context, config.data.step_tokens), *lengths], config.data.step_tokens)
 
 
 def _shortened(job: Job, lengths: Sequence[int]) -> list[int]:
@@ -122,5 +121,3 @@ def _first_tokens(lengths: list[int], limit: int) -> list[int]:
     return [length for length, total in zip(lengths, itertools.accumulate(lengths), strict=True) if total <= limit]
 
 
-def _gib(nbytes: int) -> str:
-    return f"{nbytes / 2**30:.2f} GiB"

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple, Protocol
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from megapack.model.ops import precise
 
 aten = torch.ops.aten
+Block = tuple[slice, slice, bool]  # queries, keys, and whether it is a causal square
 
 
 class Spans(NamedTuple):
@@ -52,7 +53,12 @@ class CudaFlash:
 
 
 class CpuFlash:
-    """This kernel aligns its mask top-left, so a slice is a causal square and an unmasked prefix, merged by lse."""
+    """This kernel aligns its mask top-left, so a slice is causal squares and unmasked rectangles, merged by lse.
+
+    It computes the masked half of each 512 keys on the diagonal too, so large squares are halved.
+    """
+
+    largest_square, largest_side = 192, 2**31
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
         out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=precise(q.dtype))
@@ -77,13 +83,25 @@ class CpuFlash:
                 total += _by_row(part)
         return dq, dk, dv
 
-    def blocks(self, spans: Spans) -> Iterator[tuple[slice, slice, bool]]:
-        """(queries, keys, causal), with each causal square before the other blocks of its queries."""
+    def blocks(self, spans: Spans) -> Iterator[Block]:
+        """Each causal square comes before the other blocks of its queries."""
         for (start, stop), (first, last) in zip(pairwise(spans.queries), pairwise(spans.keys), strict=True):
-            diagonal = last - (stop - start)
-            yield slice(start, stop), slice(diagonal, last), True
-            if first < diagonal:
-                yield slice(start, stop), slice(first, diagonal), False
+            yield from self._triangle(start, stop, last - stop)
+            yield from self._rectangle(start, stop, first, last - (stop - start))
+
+    def _triangle(self, start: int, stop: int, shift: int) -> Iterator[Block]:
+        if stop - start <= self.largest_square:
+            yield slice(start, stop), slice(start + shift, stop + shift), True
+            return
+        middle = (start + stop) // 2
+        middle += -(middle - start) % min(32, self.largest_square // 2)  # whole vectors of keys
+        yield from self._triangle(start, middle, shift)
+        yield from self._triangle(middle, stop, shift)
+        yield from self._rectangle(middle, stop, start + shift, middle + shift)
+
+    def _rectangle(self, start: int, stop: int, first: int, last: int) -> Iterator[Block]:
+        for row, key in product(range(start, stop, self.largest_side), range(first, last, self.largest_side)):
+            yield slice(row, min(stop, row + self.largest_side)), slice(key, min(last, key + self.largest_side)), False
 
     def block_forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Sequence[Tensor]:
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
@@ -96,15 +114,7 @@ class Blockwise(CpuFlash):
     """Slow, plain attention in small blocks, for the types and head sizes that CUDA's flash kernel refuses."""
 
     def __init__(self, block: int = 1024) -> None:
-        self.block = block
-
-    def blocks(self, spans: Spans) -> Iterator[tuple[slice, slice, bool]]:
-        for (start, stop), (first, last) in zip(pairwise(spans.queries), pairwise(spans.keys), strict=True):
-            for low in range(start, stop, self.block):
-                rows, diagonal = slice(low, min(stop, low + self.block)), last - (stop - low)
-                yield rows, slice(diagonal, diagonal + rows.stop - low), True
-                for key in range(first, diagonal, self.block):
-                    yield rows, slice(key, min(diagonal, key + self.block)), False
+        self.largest_square = self.largest_side = block
 
     def block_forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Sequence[Tensor]:
         q, k, v = _widen(q, k, v)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor
 from torch import Tensor
 
 from megapack.model import ops
@@ -49,7 +50,8 @@ def flash_takes(dtype: torch.dtype, head_dim: int) -> bool:
 
 def fused(operation: Operation, by_row: int) -> Operation:
     """Compile once for every number of rows."""
-    compiled = torch.compile(operation, fullgraph=True)
+    by_size = {"triton.mix_order_reduction"} & set(torch._inductor.list_options())  # would recompile at thresholds
+    compiled = torch.compile(operation, fullgraph=True, options=dict.fromkeys(by_size, False))
 
     def call(*arguments: Any) -> Any:
         if len(arguments[0]) < 2:  # the compiler would specialise on a single row

@@ -41,7 +41,8 @@ def norm_backward(dy: Tensor, x: Tensor, skip: Tensor | None, weight: Tensor, ep
     unit = wide * scale
     product = dy * unit
     dx = (_up(dy) * weight).addcmul_(unit, (product * weight).mean(-1, keepdim=True), value=-1).mul_(scale)
-    return (dx if skip is None else dx.add_(skip)).to(x.dtype), product.sum(0)
+    dweight = product.sum(0, dtype=torch.float64)  # in fp32 the compiler picks a method by the rows, and recompiles
+    return (dx if skip is None else dx.add_(skip)).to(x.dtype), dweight.to(wide.dtype)
 
 
 def frequencies(model: ModelConfig) -> Tensor:

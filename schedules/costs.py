@@ -201,7 +201,7 @@ class Costs:
         seconds = sum(count * self.layer(op, work, mode) for mode, count in self.modes(stage, recompute).items())
         if stage == len(self.first_layer) - 2:
             seconds += self.head(op, work.rows)
-        return seconds + work.rows * self.messages_per_row(op, stage)
+        return seconds + work.rows * self.messages_per_row(op, stage) + self.messages_per_pass(op, stage)
 
     def hop_per_row(self, stage: int) -> float:
         """Of a message between `stage` and the next, either way."""
@@ -224,6 +224,12 @@ class Costs:
         before = self.hop_per_row(stage - 1) if stage else 0.0
         after = self.hop_per_row(stage) if stage < len(self.first_layer) - 2 else 0.0
         return self.job.cluster.overlap_cost * (before + after)
+
+    def messages_per_pass(self, op: Op, stage: int) -> float:
+        if op is W or self.job.layout.pp == 1:
+            return 0.0
+        messages = (stage > 0) + (stage < len(self.first_layer) - 2)
+        return self.job.cluster.overlap_cost * messages * self.latency
 
     @property
     def copy_per_byte(self) -> float:

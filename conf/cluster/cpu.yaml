@@ -7,14 +7,14 @@ peak_tflops: 0.1
 matmul_tflops: 0.072
 attention_tflops: 0.046
 attention_backward_tflops: 0.05
-attention_tile: 512
+attention_tile: 256
 attention_fill: 0
-memory_gb_s: 8.0
+memory_gb_s: 10.0
 node_gb_s: 1.5
 network_gb_s: 1.0
 host_gb_s: 4.0
-overlap_cost: 0.5
-latency_us: 150.0
+overlap_cost: 1.0 # the same cores move the bytes
+latency_us: 250.0
 launch_us: 0.0 # the core that launches also computes, so that time is in pass_us
-pass_us: 800.0
+pass_us: 1000.0
 slice_us: 200.0

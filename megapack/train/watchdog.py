@@ -119,17 +119,19 @@ class Watchdog:
                 if place != (status.phase, status.doing):
                     moved, place = beat, (status.phase, status.doing)
                 elif (beat - moved) * TICK_SECONDS >= self.timeout_seconds:
-                    self._end_all(self._explain_stall(), 1)
+                    self._end_all(self._explain_stall(beat), 1)
         except dist.DistError:
             self._end_all("lost contact with the first node. The cause is in the log of that node.", 1)
         except Exception:  # such as a device fault, which asking for the current action brings to light
             self._end_all_for_exception()
 
-    def _explain_stall(self) -> str:
+    def _explain_stall(self, beat: int) -> str:
         before = self._statuses()
-        time.sleep(GRACE_SECONDS)
+        for tick in range(1, round(GRACE_SECONDS / TICK_SECONDS) + 1):  # keep beating: others are looking too
+            time.sleep(TICK_SECONDS)
+            self._post(self._status(beat + tick))
         statuses = self._statuses()
-        silent = [rank for rank in range(self.world) if statuses[rank].beat == before[rank].beat and rank != self.rank]
+        silent = [rank for rank in range(self.world) if statuses[rank].beat == before[rank].beat]
         return explain_stall(statuses, silent, self.timeout_seconds)
 
     def _status(self, beat: int) -> Status:

@@ -108,6 +108,8 @@ def shorten_timeout_later(fault, where, rank):
         enter(watchdog, doing, *arguments)
         if doing == "step 3":
             watchdog.timeout_seconds = 2
+        if doing == "step 3" and rank == where:
+            time.sleep(0.3)  # so that the innocent rank is the first to look for a culprit
 
     Watchdog.enter = entered
     plant(fault, where, rank)

@@ -69,5 +69,3 @@ class Saver:
         except SharedError:
             on_first_rank(lambda: folders.remove_drafts(self.run_dir), self.group)
             raise
-        finally:
-            copies.clear()  # torch's planner objects form cycles, which would hold the copy until a collection

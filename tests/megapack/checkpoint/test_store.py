@@ -1,8 +1,10 @@
+import gc
 import json
 import os
 import pickle
 import resource
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from megapack.checkpoint import folder as folders
+from megapack.checkpoint import saver
 from megapack.checkpoint.store import KINDS, find_latest, open_latest
 from megapack.checkpoint.tensors import read_metadata
 from megapack.errors import UserError
@@ -180,3 +183,24 @@ def test_a_write_that_fails_on_one_rank_fails_on_all_and_loses_nothing(ranks, ru
         assert f"cannot write {folders.folder_for(run_dir, 4)}: File too large" in message
     assert names(run_dir) == ["step-00000002", "step-00000003"]
     assert open_latest(run_dir).step == 3
+
+
+def copies_alive_after_saving(run_dir):
+    copies, write = [], saver.write_rectangles
+
+    def watched(folder, rectangles, group):
+        copies.extend(weakref.ref(rectangle.values) for rectangle in rectangles)
+        return write(folder, rectangles, group)
+
+    saver.write_rectangles = watched
+    gc.disable()
+    try:
+        save_steps(run_dir, [1])
+        return [copy() is not None for copy in copies]
+    finally:
+        gc.enable()
+        saver.write_rectangles = write
+
+
+def test_the_copy_on_the_host_is_freed_as_soon_as_it_is_written(ranks, tmp_path):
+    assert ranks(2, copies_alive_after_saving, tmp_path) == [[False] * 6, [False] * 9]

@@ -87,6 +87,16 @@ def test_sigterm_to_torchrun_saves_and_neither_signal_leaves_a_process_behind(tm
         assert "megapack: error" not in (tmp_path / "output").read_text()
 
 
+def test_torchrun_restarts_a_run_whose_rank_was_killed_and_it_resumes(tmp_path):
+    settings = [*degrees(pp=2), "train.steps=1000000", "checkpoint.every=2"]
+    with started([*torchrun_command(2, "--max-restarts", "1"), *tiny(tmp_path, *settings)], tmp_path / "output") as job:
+        wait_until(lambda: any(tmp_path.glob("run/checkpoints/step-*[0-9]")) or job.poll() is not None)
+        os.kill(int((tmp_path / "run" / ".lock").read_text().split()[1]), signal.SIGKILL)
+        wait_until(lambda: "  loss " in (tmp_path / "output").read_text().partition("Resuming")[2] or job.poll())
+        assert job.poll() is None, (tmp_path / "output").read_text()
+    assert (tmp_path / "output").read_text().count("megapack: error: rank 0 on") == 1
+
+
 def test_a_mistake_in_the_data_is_one_message_and_no_rank_shows_a_traceback(tmp_path):
     overrides = tiny(tmp_path, *degrees(pp=2))
     os.truncate(tmp_path / "data.bin", 100)

@@ -6,6 +6,7 @@ Later layers win: the schema's defaults, the groups in conf/, `--config FILE`, a
 from __future__ import annotations
 
 import dataclasses
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,8 @@ def load_config(overrides: Sequence[str], command: str = "train") -> Config:
     """Compose and validate. `+model=13b` means `model=13b`, and a group's value may be a YAML file."""
     try:
         presets, given = _sort_arguments(overrides)
-        if command == "train" and "cluster" not in presets and _trains_on_cpu(given):
+        named = "cluster" in presets or OmegaConf.select(given, "cluster.name")
+        if command == "train" and not named and _trains_on_cpu(given):
             presets["cluster"] = "cpu"
         merged = OmegaConf.merge(to_dict(Config()), _compose([f"{k}={v}" for k, v in presets.items()]), given)
         values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
@@ -51,7 +53,7 @@ def to_dict(config: Config) -> dict[str, Any]:
 
 def save_config(config: Config, path: Path) -> None:
     """Write a file that `--config` reads."""
-    path.write_text(yaml.safe_dump({"version": FORMAT_VERSION, **to_dict(config)}, sort_keys=False), encoding="utf-8")
+    path.write_text(OmegaConf.to_yaml({"version": FORMAT_VERSION, **to_dict(config)}), encoding="utf-8")
 
 
 def _conf_folder() -> Path:
@@ -114,7 +116,8 @@ def _parse_key(key: str, value: str) -> DictConfig:
 
 def _read_file(name: str) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(Path(name).read_bytes())
+        # OmegaConf's loader reads 1e-4 as a number and refuses a repeated key; given bytes, it finds the encoding.
+        values: Any = OmegaConf.to_container(OmegaConf.load(io.BytesIO(Path(name).read_bytes())))
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"cannot read the config file '{name}': {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):

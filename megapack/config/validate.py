@@ -21,6 +21,12 @@ def validate(values: dict[str, Any]) -> Config:
         (config,) = TypeAdapter(list[Config], config=rules).validate_python([values])
     except ValidationError as error:
         raise UserError("\n".join(_explain(error))) from None
+    for key, _ in keys():  # pydantic would take true as the number 1
+        given, taken = values, config
+        for name in key.split("."):
+            given, taken = (given or {}).get(name), getattr(taken, name, None)
+        if isinstance(given, bool) and not isinstance(taken, bool):
+            raise UserError(f"{key}={given} is not valid: it should be a number.")
     _check_together(config)
     return config
 

@@ -119,5 +119,3 @@ def _shortened(job: Job, lengths: Sequence[int]) -> list[int]:
 
 def _first_tokens(lengths: list[int], limit: int) -> list[int]:
     return [length for length, total in zip(lengths, itertools.accumulate(lengths), strict=True) if total <= limit]
-
-

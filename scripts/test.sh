@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Installs megapack with its test tools, then runs ruff, mypy and pytest. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/install.sh dev
+export PATH="$PWD/.venv/bin:$PATH"
+ruff check .
+ruff format --check .
+mypy
+exec pytest "$@"

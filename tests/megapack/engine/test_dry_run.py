@@ -1,0 +1,41 @@
+import pytest
+
+from megapack.cli import main
+from megapack.config.job import make_job
+from megapack.config.load import load_config
+from megapack.engine.dry_run import run_rank
+from schedules.choose import choose_settings
+from schedules.job import Layout
+from schedules.planner import plan_step
+from schedules.simulator import simulate
+
+SMALL = ["model=13b", "model.layers=2", "data.context=8192", "data.step_tokens=16384", "pack.tokens=4096"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "layout"),
+    [
+        ("schedule=1f1b memory.offload_ratio=0.5", Layout(tp=2, pp=2, dp=2)),
+        ("schedule=zero_bubble model.kv_heads=8 memory.recompute=full", Layout(cp=2, pp=2)),
+    ],
+)
+def test_the_simulator_bounds_a_fake_ranks_whole_memory(settings, layout):
+    config, lengths = load_config([*SMALL, *settings.split()], "plan"), [8192, 3000, 4000, 1000]
+    job = choose_settings(make_job(config, layout, 2), [lengths])
+    plan = plan_step(job, lengths)
+    simulation = simulate(job, plan)
+    for rank in (0, 1):
+        report = run_rank(config, job, plan, 0, rank)
+        assert report.activation_bytes == simulation.peak_activation_bytes[0][rank]
+        assert report.peak_bytes <= simulation.peak_device_bytes[0][rank] <= 1.1 * report.peak_bytes
+        assert report.static_bytes == pytest.approx(report.parameters * (6 + 12 / layout.replicas), rel=1e-3)
+
+
+def test_the_command_prints_both_ends_and_refuses_what_does_not_fit(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["train", *SMALL, "parallel.pp=2", "parallel.tp=4", "train.dry_run=true", "memory.device_gib=1"])
+    output = capsys.readouterr()
+    layer, table = (4 * 5120 + 3 * 13824) * 5120 // 4 + 2 * 5120, 32000 * 5120 // 4
+    assert f"pipeline rank 0, replica 0: {layer + table:,} parameters" in output.out
+    assert f"pipeline rank 1, replica 0: {layer + table + 5120:,} parameters" in output.out
+    assert stop.value.code == 2 and "the budget is 1.0 GiB" in output.err

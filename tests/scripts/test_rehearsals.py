@@ -1,0 +1,26 @@
+"""Benchmarks at toy size, so that they work when hardware is at hand. Nothing here asserts a speed."""
+
+import re
+import subprocess
+import sys
+
+from tests.ranks import ENV, ROOT, torchrun_command
+
+
+def output_of(command):
+    done = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_gpu_command():
+    output = output_of([sys.executable, ROOT / "scripts" / "bench_gpu.py", "--toy", "--rounds", "1"])
+    assert re.search(r"\d+ (passed|skipped)", output)
+    assert re.search(r"Offloading [1-9].* saves [1-9]", output)
+    assert "times as fast as transformers" in output
+
+
+def test_the_executor_benchmark():
+    toy = ["model.hidden=32", "model.ffn=64", "data.context=64", "data.step_tokens=200"]
+    output = output_of([*torchrun_command(2)[:-1], ROOT / "scripts" / "bench_executor.py", *toy])
+    assert output.count("2,000 tokens") == 2

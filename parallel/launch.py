@@ -9,6 +9,7 @@ import time
 import uuid
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -91,7 +92,7 @@ def _host_bytes() -> int:
 
 def _bind_near(device: torch.device) -> None:
     """Run on the GPU's NUMA node, where the system names one, so that memory pinned later is allocated there."""
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
     listing = Path("/sys/bus/pci/devices", address, "local_cpulist")
     if listing.exists() and (near := parse_cpu_list(listing.read_text()) & os.sched_getaffinity(0)):

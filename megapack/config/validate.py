@@ -22,7 +22,8 @@ def validate(values: dict[str, Any]) -> Config:
     except ValidationError as error:
         raise UserError("\n".join(_explain(error))) from None
     for key, _ in keys():  # pydantic would take true as the number 1
-        given, taken = values, config
+        given: Any = values
+        taken: Any = config
         for name in key.split("."):
             given, taken = (given or {}).get(name), getattr(taken, name, None)
         if isinstance(given, bool) and not isinstance(taken, bool):

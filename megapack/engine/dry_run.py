@@ -9,7 +9,7 @@ import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ from schedules.plan import Plan
 from schedules.planner import plan_step
 from schedules.simulator import simulate
 
-DTYPES = {2: "bfloat16", 4: "float32", 8: "float64"}
+DTYPES: dict[int, Any] = {2: "bfloat16", 4: "float32", 8: "float64"}
 LAYER_PASSES = 300  # of a rank, at about a tenth of a second each; a step with more is shortened
 
 

@@ -59,7 +59,10 @@ class PackAttention:
     def forward(self, q: Tensor, keys: Keys, batch: Batch) -> tuple[Tensor, Tensor]:
         """out [T, n, d] and lse [T, n]. Shared documents go last, which hides their exchange behind the others."""
         rows, whole = batch.rows, slice(batch.rows.whole_bounds[-1])
-        parts = {0: self._kernel.forward(q[whole], *keys.own[whole].chunk(2, 1), batch.whole)} if whole.stop else {}
+        parts = {}
+        if whole.stop:
+            k, v = keys.own[whole].chunk(2, 1)
+            parts[0] = self._kernel.forward(q[whole], k, v, batch.whole)
         for piece in sorted(rows.sliced, key=lambda piece: piece.document in rows.shared):
             if piece.document in rows.shared:
                 keys.arrive()

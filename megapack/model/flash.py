@@ -63,7 +63,8 @@ class CpuFlash:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
         out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=precise(q.dtype))
         for rows, keys, causal in self.blocks(spans):
-            part, part_lse = map(_by_row, self.block_forward(*map(_by_head, (q[rows], k[keys], v[keys])), causal))
+            qkv = map(_by_head, (q[rows], k[keys], v[keys]))
+            part, part_lse = map(_by_row, self.block_forward(*qkv, causal=causal))
             if causal:
                 out[rows], lse[rows] = part, part_lse
             else:
@@ -103,8 +104,8 @@ class CpuFlash:
         for row, key in product(range(start, stop, self.largest_side), range(first, last, self.largest_side)):
             yield slice(row, min(stop, row + self.largest_side)), slice(key, min(last, key + self.largest_side)), False
 
-    def block_forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Sequence[Tensor]:
-        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
+    def block_forward(self, *qkv: Tensor, causal: bool) -> Sequence[Tensor]:
+        return aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, causal)
 
     def block_backward(self, *inputs: Tensor, causal: bool) -> Sequence[Tensor]:
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, 0.0, causal)
@@ -116,8 +117,8 @@ class Blockwise(CpuFlash):
     def __init__(self, block: int = 1024) -> None:
         self.largest_square = self.largest_side = block
 
-    def block_forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Sequence[Tensor]:
-        q, k, v = _widen(q, k, v)
+    def block_forward(self, *qkv: Tensor, causal: bool) -> Sequence[Tensor]:
+        q, k, v = _widen(*qkv)
         scores = _scores(q, k, causal)
         return scores.softmax(-1) @ v, scores.logsumexp(-1)
 

@@ -36,6 +36,11 @@ class Rows:
         self.count = bounds[-1]
         self.whole_bounds = bounds[: len(whole) + 1]
         self.uncut = bounds[sum(piece.document not in cut for piece in self.slices)]
+        self._lengths, self._shifts = np.diff(bounds), np.array([piece.start for piece in self.slices]) - bounds[:-1]
+
+    def positions(self) -> NDArray[np.int64]:
+        """Each row's place in its document."""
+        return np.arange(self.count) + np.repeat(self._shifts, self._lengths)
 
     def in_document(self, piece: Slice) -> slice:
         """A slice's rows in its document's buffer."""
@@ -54,9 +59,7 @@ class Batch:
 
     def __init__(self, rows: Rows, frequencies: Tensor, dtype: torch.dtype) -> None:
         self.rows, device = rows, frequencies.device
-        lengths = [piece.rows(rows.align) for piece in rows.slices]
-        shifts = np.repeat([piece.start - rows.of[piece].start for piece in rows.slices], lengths)
-        angles = upload(np.arange(rows.count) + shifts, device)[:, None, None] * frequencies
+        angles = upload(rows.positions(), device)[:, None, None] * frequencies
         self.cos, self.sin = angles.cos().to(precise(dtype)), angles.sin().to(precise(dtype))
 
         calls = [([0, piece.rows(rows.align)], [0, rows.in_document(piece).stop]) for piece in rows.sliced]

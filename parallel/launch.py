@@ -40,6 +40,8 @@ def start(device: torch.device, timeout_seconds: float = 600.0) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # not `device_id=`, which would queue messages behind collectives
         _bind_near(device)
+        if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # pack sizes vary, and fragment
         backend = "nccl" if _local_ranks() <= torch.cuda.device_count() else "gloo"
     else:
         keep_freed_memory()

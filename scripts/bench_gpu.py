@@ -51,6 +51,7 @@ class Timing(NamedTuple):
 
 
 def timed(step: Callable[[], Any], rounds: int, device: torch.device) -> Timing:
+    torch.cuda.empty_cache()
     cuda, seconds, results = device.type == "cuda", [], [step()]
     if cuda:
         torch.cuda.reset_peak_memory_stats()
@@ -131,7 +132,7 @@ def main() -> None:
     if not options.toy and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device. --toy rehearses on a CPU.")
     config = load_config([*(TOY if options.toy else REAL).split(), *options.overrides])
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/megapack/engine"]
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests"]
     failed = not options.skip_tests and subprocess.run(tests, cwd=Path(__file__).parents[1]).returncode != 0
     if not benchmark(config, max(1, options.rounds)):
         sys.exit("The losses disagree, so the speeds do not count.")

@@ -59,7 +59,8 @@ class FlashWithWorkspace(CudaFlash):
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans
     ) -> tuple[Tensor, Tensor, Tensor]:
-        workspace = [q.new_empty(q.shape, dtype=torch.float32)]
+        rows = len(q) + 128 * (len(spans.queries) - 1)  # each document is padded by a tile
+        workspace = [q.new_empty(rows, *q.shape[1:], dtype=torch.float32)]
         if k.size(1) < q.size(1):
             workspace.append(q.new_empty(2, len(k), *q.shape[1:]))
         return super().backward(dout, q, k, v, out, lse, spans)

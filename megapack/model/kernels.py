@@ -14,6 +14,7 @@ from megapack.model import ops
 from megapack.model.flash import Attention, Blockwise, CpuFlash, CudaFlash
 
 Operation = Callable[..., Any]
+TUNED_ROWS = 8192
 
 
 class Kernels:
@@ -58,9 +59,12 @@ def fused(operation: Operation, by_row: int) -> Operation:
             return operation(*arguments)
         # Without `detach` the compiler also guards on the tensor that a view was taken from.
         arguments = tuple(x.detach() if isinstance(x, Tensor) else x for x in arguments)
-        for x in arguments[:by_row]:
-            if x is not None:
-                torch._dynamo.mark_dynamic(x, 0)
+        rows = [x for x in arguments[:by_row] if x is not None]
+        # Tuned for one size, not for the first pack's, kernels add in the same order after a resume. That size would
+        # give huge tensors 32-bit indices, though.
+        hint = TUNED_ROWS if sum(x.numel() for x in rows) < 2**31 else None
+        for x in rows:
+            torch._dynamo.mark_dynamic(x, 0, hint_override=hint)
         return compiled(*arguments)
 
     return call

@@ -30,7 +30,6 @@ def plan(config: Config) -> None:
         "best-fit, 1F1B": simulate(*whole_document_plan(job, lengths, balanced=False)),
         "balanced, interleaved": simulate(*whole_document_plan(job, lengths, balanced=True)),
     }
-    print(f"Layout: {job.layout.world} x {job.cluster.name}, {describe(job)}\n\n{summarise(ours, baselines)}\n")
 
     stem = out.with_suffix("") if out.suffix == ".json" else out
     picture, trace = Path(f"{stem}.png"), Path(f"{stem}.trace.json")
@@ -40,6 +39,7 @@ def plan(config: Config) -> None:
         _draw(picture, ours, baselines)
     except OSError as error:
         raise UserError(f"cannot write {error.filename or out}: {error.strerror}. Set plan.out elsewhere.") from None
+    print(f"Layout: {job.layout.world} x {job.cluster.name}, {describe(job)}\n\n{summarise(ours, baselines)}\n")
     print(f"Wrote {out}, the picture {picture}, and {trace} for ui.perfetto.dev.", flush=True)
     if problem := shortfall(job, ours.plan):
         hint = "`megapack tune cluster.gpus=N` lists the layouts that fit."

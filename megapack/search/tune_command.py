@@ -86,7 +86,7 @@ def _reasons(ranking: Ranking, too_large: Sequence[Job], cramped: Sequence[Job],
         "do not fit their activations, by formula": [(one.job, f"{size(one.short)} short") for one in short],
         f"have no room for a document of data.context={job.context}": [(one, "by formula") for one in cramped],
         "look less promising by formula, and were not simulated": [
-            (one.job, f"at best {one.seconds:#.4g} s") for one in ranking.unsimulated if not one.short
+            (one.job, f"about {one.seconds:#.4g} s") for one in ranking.unsimulated if not one.short
         ],
     }
     return [

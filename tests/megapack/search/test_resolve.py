@@ -86,7 +86,9 @@ def test_the_printed_overrides_give_the_same_job():
     assert resolve("cluster=cpu", *describe(job).split(), world=4) == job
 
 
-@pytest.mark.parametrize("overrides", [["cluster=cpu"], ["model=7b", *SMALL_STEPS, "memory.device_gib=50"]])
+@pytest.mark.parametrize(
+    "overrides", [["cluster=cpu"], ["model=1b", "model.layers=4", *SMALL_STEPS, "memory.device_gib=4"]]
+)
 def test_the_search_comes_near_the_best_of_a_grid(overrides):
     config = load_config(overrides, "plan")
     lengths, context = draw(config), config.data.context
@@ -127,7 +129,7 @@ def advised(error):
     return load_config(command[2:])
 
 
-@pytest.mark.parametrize("model", ["7b", "13b"])
+@pytest.mark.parametrize("model", ["1b", "13b"])
 def test_a_laptop_is_refused_with_no_planning_and_told_of_a_layout_that_fits(model, monkeypatch):
     config = load_config([f"model={model}", "cluster=cpu"], "plan")
     with monkeypatch.context() as patch, pytest.raises(UserError) as error:
@@ -152,9 +154,10 @@ def test_a_layout_that_is_too_small_gets_another_on_the_same_devices_with_the_sa
 
 
 def test_when_only_the_plan_shows_a_lack_of_memory_it_is_refused_with_the_amount():
-    overrides = ["model=1b", *SMALL_STEPS, "pack.tokens=65536", "memory.device_gib=24", "memory.offload=none"]
-    with pytest.raises(UserError, match=r"first step does not fit .* GiB short of device memory"):
-        resolve(*overrides, world=1)
+    overrides = ["model=1b", *SMALL_STEPS, "pack.tokens=4096", "memory.recompute=none", "memory.offload=none"]
+    least = least_need(make_job(load_config(overrides, "plan"), Layout(), 2), 8192).total
+    with pytest.raises(UserError, match=r"first step does not fit .*iB short of device memory"):
+        resolve(*overrides, world=1, device_bytes=least)
 
 
 def test_when_no_layout_would_fit_it_says_what_to_change():

@@ -1,7 +1,6 @@
 """What slicing gains over whole-document packing, for 13b on H100s and draws from the code corpus. Simulated.
 
     python scripts/bench_gains.py [--gpus 256] [--seed 0] [--draws 2]
-    python scripts/bench_gains.py --print-step CONTEXT TOKENS       one draw's lengths, for plan.lengths
 
 For each context, the layout is searched on one draw and then timed on fresh ones. Whole documents run on that layout,
 and on the fastest of all that fit them without context parallelism, which is picked anew for each draw.
@@ -69,12 +68,7 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, default=256)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--draws", type=int, default=2)
-    parser.add_argument("--print-step", type=int, nargs=2, metavar=("CONTEXT", "TOKENS"))
     options, corpus = parser.parse_args(), read_lengths(CORPUS)
-    if options.print_step:
-        context, tokens = options.print_step
-        print(*draw_step(corpus, context, tokens, options.seed), sep="\n")
-        return
     for context in CONTEXTS:
         compare(corpus, context, options.gpus, options.seed, options.draws)
 

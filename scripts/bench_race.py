@@ -43,13 +43,13 @@ TOLERANCE = Outcome(loss=1e-4, grad_norm=2e-3)  # relative; fp32 sums in another
 Laps = dict[str, list[tuple[float, Outcome]]]
 
 
-def draw_step(corpus: Sequence[int], config: Config, seed: int) -> list[int]:
+def draw_step(corpus: Sequence[int], config: Config, seed: int, scale: int = CORPUS_SCALE) -> list[int]:
     """Random documents up to `data.step_tokens`, clipped at the context, which the first one fills."""
     generator, context = random.Random(seed), config.data.context
     lengths: list[int] = []
     left = config.data.step_tokens
     while left:
-        lengths.append(min(left, context, max(2, generator.choice(corpus) // CORPUS_SCALE) if lengths else context))
+        lengths.append(min(left, context, max(2, generator.choice(corpus) // scale) if lengths else context))
         left -= lengths[-1]
     generator.shuffle(lengths)
     return lengths

@@ -1,9 +1,9 @@
 """The layout that `megapack tune` finds, against each one that Yuan et al. published (USENIX ATC 2024). Simulated.
 
-    python scripts/bench_tune.py [MODEL:GPUS ...]      all rows, or some, such as 175b:256
+    python scripts/bench_tune.py [--same-memory] [MODEL:GPUS ...]      all rows, or some, such as 175b:256
 
-Both run in our simulator on `cluster=h800`. The search has the device memory that the published layout takes there,
-and no more. The status is 1 if it is slower on any row.
+Both run in our simulator on `cluster=h800`. The search has that cluster's device budget, or with --same-memory, only
+what the published layout takes. The status is 1 if it is slower on any row.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from megapack.search.resolve import describe, resolve_job
 from megapack.search.trials import try_job
 
 
-def main(wanted: list[str]) -> None:
+def main(arguments: list[str]) -> None:
+    same_memory, wanted = "--same-memory" in arguments, set(arguments) - {"--same-memory"}
     rows = [row for row in read_rows("throughput") if not wanted or "{model}:{gpus}".format(**row) in wanted]
     if not rows:
         sys.exit(__doc__)
@@ -30,7 +31,7 @@ def main(wanted: list[str]) -> None:
         published = run(*published_run(row, config.cluster))
         lengths, budget = published.plan.lengths, max(map(max, published.peak_device_bytes.values()))
         started = time.process_time()
-        job = resolve_job(config, [lengths], None, 2, device_bytes=budget)
+        job = resolve_job(config, [lengths], None, 2, device_bytes=budget if same_memory else None)
         searching = time.process_time() - started
         found = try_job(job, [lengths])
         ratios.append(0.0 if found.problem else published.step_seconds / found.seconds)

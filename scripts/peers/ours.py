@@ -27,7 +27,7 @@ class Megapack:
         element_bytes = pick_dtype(config.train.dtype, device).itemsize
         job = resolve_job(config, [lengths], dist.get_world_size(), element_bytes, *launch.local_budgets(device))
         mesh = Mesh(job.layout.tp, job.layout.replicas, job.layout.pp, device, job.shape.kv_heads, timeout)
-        self.engine = Engine(config, job, mesh)
+        self.job, self.engine = job, Engine(config, job, mesh)
         self.engine.fill(partial(read_weight, config))
         started = time.process_time()
         self.plan = plan_step(job, lengths, mesh.replica)

@@ -17,7 +17,7 @@ from megapack.config.schema import Config
 from megapack.data.document import Document
 from megapack.engine.executor import Executor
 from megapack.engine.optimizer import Optimizer, find_fused_adam
-from megapack.model.kernels import Kernels, pick_kernels
+from megapack.model.kernels import Kernels, pick_kernels, should_fuse
 from megapack.model.llama import Llama
 from megapack.model.parameters import initial_values
 from parallel.mesh import Mesh
@@ -61,8 +61,9 @@ class Engine:
             torch.use_deterministic_algorithms(True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         fused_adam = find_fused_adam(config.optim.impl, device, dtype)
-        fuse = cuda if config.train.fuse == "auto" else bool(config.train.fuse)
-        kernels = kernels or pick_kernels(device, dtype, job.shape.head_dim, fuse)
+        kernels = kernels or pick_kernels(
+            device, dtype, job.shape.head_dim, should_fuse(config, device, mesh.world.size)
+        )
         self.model = Llama(config.model, job.stages, mesh, dtype, kernels)
         buckets = [bucket for buckets in self.model.buckets.values() for bucket in buckets]
         self.optimizer = Optimizer(buckets, config.optim, mesh, fused_adam)

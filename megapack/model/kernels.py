@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import importlib.util
+import os
+import shutil
+import sysconfig
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor
 from torch import Tensor
 
+from megapack.config.schema import Config
+from megapack.errors import UserError
 from megapack.model import ops
 from megapack.model.flash import Attention, Blockwise, CpuFlash, CudaFlash
 
 Operation = Callable[..., Any]
 TUNED_ROWS = 8192
+# A rank's tokens * layers * (hidden + ffn) over a run. Fusing saves a CPU core about 16 ns on each, and compiling takes
+# 10 to 30 seconds.
+WORTH_FUSING = 10**9
+FUSING_NEEDS = "torch.compile needs a C and C++ compiler and Python's headers"
 
 
 class Kernels:
@@ -42,6 +53,22 @@ def pick_kernels(device: torch.device, dtype: torch.dtype, head_dim: int, fuse: 
         if capability[0] == 9 and importlib.util.find_spec("flash_attn_interface"):
             torch.nn.attention.activate_flash_attention_impl("FA3")  # replaces the operators that CudaFlash calls
     return Kernels(attention, wrap=fused) if fuse else Kernels(attention)
+
+
+def should_fuse(config: Config, device: torch.device, world: int) -> bool:
+    """`train.fuse`. Left at auto, a CPU fuses only in a run that is long enough to win back the compiler's time."""
+    cuda = device.type == "cuda"
+    compilers = (os.environ.get("CC"), "gcc", "clang") if cuda else (os.environ.get("CXX", "g++"),)  # Triton needs C
+    able = any(name and shutil.which(name) for name in compilers)
+    able = able and Path(sysconfig.get_path("include"), "Python.h").exists()
+    if config.train.fuse == "auto":
+        model, tokens = config.model, config.train.steps * config.data.step_tokens
+        if cuda and not able:
+            warnings.warn(f"training without fused operations, which is slower: {FUSING_NEEDS}.", stacklevel=1)
+        return able and (cuda or tokens * model.layers * (model.hidden + model.ffn) >= WORTH_FUSING * world)
+    if config.train.fuse and not able:
+        raise UserError(f"train.fuse=true cannot be used: {FUSING_NEEDS}. Install them, or set train.fuse=false.")
+    return bool(config.train.fuse)
 
 
 def flash_takes(dtype: torch.dtype, head_dim: int) -> bool:

@@ -25,6 +25,7 @@ from megapack.engine.engine import pick_dtype
 from megapack.engine.optimizer import find_fused_adam
 from megapack.errors import UserError
 from megapack.hf.load import weight_reader
+from megapack.model.kernels import should_fuse
 from megapack.search.resolve import resolve_job
 from megapack.train import run_folder
 from megapack.train.changes import check_resumable
@@ -64,6 +65,7 @@ def preflight(config: Config) -> Preflight:
     data = open_data(config.data, config.model.vocab, config.train.seed)
 
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    should_fuse(config, device, world)
     if (on_this_node := int(os.environ.get("LOCAL_WORLD_SIZE", world))) < world:
         config = dataclasses.replace(config, cluster=dataclasses.replace(config.cluster, gpus_per_node=on_this_node))
     budgets = local_budgets(device)

@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
+from megapack.config.load import load_config
+from megapack.errors import UserError
 from megapack.model import ops
 from megapack.model.flash import CpuFlash
-from megapack.model.kernels import Kernels, fused
+from megapack.model.kernels import Kernels, fused, should_fuse
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +73,29 @@ def results_of(kernels, rows):
     ]
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="fusing on a CPU needs a C++ compiler")
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="fusing on a CPU needs a C++ compiler")
+
+
+def fuses(*overrides, device="cpu"):
+    return should_fuse(load_config(overrides, "plan"), torch.device(device), 2)
+
+
+@needs_compiler
+def test_a_cpu_fuses_only_in_a_long_run():
+    assert not fuses() and fuses("train.steps=1000") and fuses(device="cuda")
+    assert fuses("train.fuse=true") and not fuses("train.steps=1000", "train.fuse=false")
+
+
+def test_fusing_without_a_compiler(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    assert not fuses("train.steps=1000")
+    with pytest.warns(UserWarning, match="slower"):
+        assert not fuses(device="cuda")
+    with pytest.raises(UserError, match=r"train\.fuse=true"):
+        fuses("train.fuse=true")
+
+
+@needs_compiler
 def test_fused_operations_agree_and_compile_once_for_all_pack_sizes():
     torch._dynamo.reset()
     counters.clear()

@@ -26,6 +26,11 @@ class Spans(NamedTuple):
     most_queries: int
     most_keys: int
 
+    def documents(self) -> Iterator[tuple[slice, slice]]:
+        """Each one's queries and keys."""
+        for queries, keys in zip(pairwise(self.queries), pairwise(self.keys), strict=True):
+            yield slice(*queries), slice(*keys)
+
 
 class Attention(Protocol):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]: ...
@@ -86,9 +91,10 @@ class CpuFlash:
 
     def blocks(self, spans: Spans) -> Iterator[Block]:
         """Each causal square comes before the other blocks of its queries."""
-        for (start, stop), (first, last) in zip(pairwise(spans.queries), pairwise(spans.keys), strict=True):
-            yield from self._triangle(start, stop, last - stop)
-            yield from self._rectangle(start, stop, first, last - (stop - start))
+        for rows, keys in spans.documents():
+            shift = keys.stop - rows.stop
+            yield from self._triangle(rows.start, rows.stop, shift)
+            yield from self._rectangle(rows.start, rows.stop, keys.start, rows.start + shift)
 
     def _triangle(self, start: int, stop: int, shift: int) -> Iterator[Block]:
         if stop - start <= self.largest_square:

@@ -19,6 +19,7 @@ from megapack.config.schema import Config
 from megapack.errors import UserError
 from megapack.model import ops
 from megapack.model.flash import Attention, Blockwise, CpuFlash, CudaFlash
+from megapack.model.flash_x86 import X86Flash, x86_lanes
 
 Operation = Callable[..., Any]
 TUNED_ROWS = 8192
@@ -52,6 +53,8 @@ def pick_kernels(device: torch.device, dtype: torch.dtype, head_dim: int, fuse: 
         attention = CudaFlash() if flash_takes(dtype, head_dim) and capability >= (8, 0) else Blockwise()
         if capability[0] == 9 and importlib.util.find_spec("flash_attn_interface"):
             torch.nn.attention.activate_flash_attention_impl("FA3")  # replaces the operators that CudaFlash calls
+    elif fuse and (lanes := x86_lanes(dtype, head_dim)):
+        attention = X86Flash(head_dim, lanes)
     return Kernels(attention, wrap=fused) if fuse else Kernels(attention)
 
 

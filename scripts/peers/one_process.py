@@ -21,7 +21,7 @@ from parallel.launch import keep_freed_memory
 from .course import Outcome, best_fit, count_targets, fused_adamw, make_documents
 from .llama import Batch, make_batch, make_llama, summed_loss
 
-PACK_TOKENS = {"cpu": 1024, "cuda": 16384}  # a CPU gains from packs that stay in its caches, a GPU from few launches
+PACK_TOKENS = {"cpu": 2048, "cuda": 16384}  # a CPU gains from packs that stay in its caches, a GPU from few launches
 USABLE_SHARE = 0.85  # of a GPU's free memory; the rest is for temporaries and fragmentation
 LOSS_BYTES = 12  # for each logit at the peak: fp32 log-probabilities, their gradient and the logits' gradient
 

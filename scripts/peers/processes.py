@@ -60,7 +60,10 @@ class Contender:
         return time.perf_counter() - started, outcome
 
     def close(self) -> None:
+        for pipe in self.pipes:
+            pipe.close()
         for process in self.processes:
+            process.join(2)  # one that is idle ends by itself, and cleans up
             process.kill()
             process.join()
 

@@ -1,0 +1,141 @@
+// Causal flash attention in fp32, for one document or slice. flash_x86.py compiles it, and gives HEAD_DIM and LANES.
+//
+// Scores are held as [key][query], so softmax runs down columns with no sums across a vector, K and V are read as they
+// lie, and only a block of queries is ever transposed. Scores are in powers of two.
+//
+//     q, out, dout, dq  [rows][heads][D]      k, v, dk, dv  [kv_heads][keys][D]      lse  [rows][heads]
+
+#include <algorithm>
+#include <cmath>
+
+typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int Ints __attribute__((vector_size(4 * LANES)));
+
+constexpr int D = HEAD_DIM, QUERIES = 64, KEYS = 96, PANEL = 2 * LANES;
+constexpr float LN2 = 0.6931471805599453f;
+const float SCALE = 1 / std::sqrt(float(D));
+
+static Vec& vec(float* at) { return *reinterpret_cast<Vec*>(at); }
+static Vec vec(const float* at) { return *reinterpret_cast<const Vec*>(at); }
+
+static Vec power_of_two(Vec x) {
+    constexpr float ROUND = 12582912.0f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+    Vec shifted = x + ROUND, t = (x - (shifted - ROUND)) * LN2;
+    Vec series = 1 + t * (1 + t * (1 / 2.f + t * (1 / 6.f + t * (1 / 24.f + t * (1 / 120.f + t * (1 / 720.f))))));
+    return x < -64 ? Vec{} : series * (Vec)(((Ints)shifted + 127) << 23);
+}
+
+// C[m][n] = or += the sum over k of A[m * AM + k * AK] * B[k][n], for ROWS rows and one panel of columns, in registers.
+template <int ROWS, int AM, int AK, int N, bool ADD>
+static void tile(int depth, const float* a, const float* b, float* c) {
+    Vec sums[ROWS][2] = {};
+#pragma GCC unroll 1  // unrolled, it spills the sums
+    for (int k = 0; k < depth; k++) {
+        Vec left = vec(b + k * N), right = vec(b + k * N + LANES);
+        for (int m = 0; m < ROWS; m++) {
+            sums[m][0] += a[m * AM + k * AK] * left;
+            sums[m][1] += a[m * AM + k * AK] * right;
+        }
+    }
+    for (int m = 0; m < ROWS; m++)
+        for (int half = 0; half < 2; half++) {
+            float* at = c + m * N + half * LANES;
+            vec(at) = ADD ? vec(at) + sums[m][half] : sums[m][half];
+        }
+}
+
+template <int AM, int AK, int N, bool ADD>
+static void multiply(int rows, int columns, int depth, const float* a, const float* b, float* c) {
+    for (int n = 0; n < columns; n += PANEL) {
+        long m = 0;
+        for (; m + 6 <= rows; m += 6) tile<6, AM, AK, N, ADD>(depth, a + m * AM, b + n, c + m * N + n);
+        if (m + 4 <= rows) tile<4, AM, AK, N, ADD>(depth, a + m * AM, b + n, c + m * N + n), m += 4;
+        for (; m < rows; m++) tile<1, AM, AK, N, ADD>(depth, a + m * AM, b + n, c + m * N + n);
+    }
+}
+
+// Up to QUERIES queries of one head, and their scores against up to KEYS keys at a time.
+struct Block {
+    alignas(64) float queries[D][QUERIES] = {}, scores[KEYS][QUERIES];
+    int count, position;  // of the first query in its document
+
+    Block(const float* q, long stride, int count, int position) : count(count), position(position) {
+        for (int i = 0; i < count; i++)
+            for (int d = 0; d < D; d++) queries[d][i] = q[i * stride + d] * (SCALE / LN2);
+    }
+
+    int score(const float* k, long first) {  // returns the number of keys
+        int keys = std::min<long>(KEYS, position + count - first);
+        multiply<D, 1, QUERIES, false>(keys, count, D, k + first * D, *queries, *scores);
+        for (long j = std::max(0L, position - first); j < keys; j++)
+            std::fill_n(scores[j], first + j - position, -INFINITY);  // the queries before key j
+        return keys;
+    }
+};
+
+extern "C" void forward(const float* q, const float* k, const float* v, float* out, float* lse,
+                        long rows, long keys, long heads, long kv_heads, long threads) {
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
+    for (long head = 0; head < heads; head++)
+        for (long row = 0; row < rows; row += QUERIES) {
+            long at = row * heads + head, kv = head / (heads / kv_heads) * keys * D;
+            Block block(q + at * D, heads * D, std::min<long>(QUERIES, rows - row), keys - rows + row);
+            alignas(64) float sums[D][QUERIES] = {}, total[QUERIES] = {}, top[QUERIES];
+            std::fill_n(top, QUERIES, -INFINITY);
+            for (long first = 0; first < block.position + block.count; first += KEYS) {
+                int n = block.score(k + kv, first);
+                for (int i = 0; i < block.count; i += LANES) {
+                    Vec most = vec(top + i), added = {};
+                    auto score = [&](int j) -> Vec& { return vec(block.scores[j] + i); };
+                    for (int j = 0; j < n; j++) most = most > score(j) ? most : score(j);
+                    for (int j = 0; j < n; j++) added += score(j) = power_of_two(score(j) - most);
+                    Vec fade = power_of_two(vec(top + i) - most);
+                    for (int d = 0; d < D; d++) vec(sums[d] + i) *= fade;
+                    vec(total + i) = vec(total + i) * fade + added, vec(top + i) = most;
+                }
+                multiply<1, D, QUERIES, true>(D, block.count, n, v + kv + first * D, *block.scores, *sums);
+            }
+            for (int i = 0; i < block.count; i++) {
+                for (int d = 0; d < D; d++) out[(at + i * heads) * D + d] = sums[d][i] / total[i];
+                lse[at + i * heads] = top[i] * LN2 + std::log(total[i]);
+            }
+        }
+}
+
+// Adds into dk and dv. A thread has a KV head to itself.
+extern "C" void backward(const float* dout, const float* q, const float* k, const float* v, const float* out,
+                         const float* lse, float* dq, float* dk, float* dv,
+                         long rows, long keys, long heads, long kv_heads, long threads) {
+#pragma omp parallel for schedule(static, heads / kv_heads) num_threads(threads)
+    for (long head = 0; head < heads; head++)
+        for (long row = 0; row < rows; row += QUERIES) {
+            long at = row * heads + head, kv = head / (heads / kv_heads) * keys * D;
+            Block block(q + at * D, heads * D, std::min<long>(QUERIES, rows - row), keys - rows + row);
+            alignas(64) float scaled[QUERIES][D], grads[QUERIES][D], grads_by_d[D][QUERIES] = {}, sums[D][QUERIES] = {};
+            alignas(64) float dscores[KEYS][QUERIES], log_total[QUERIES] = {}, mean[QUERIES] = {};
+            for (int i = 0; i < block.count; i++) {
+                long start = (at + i * heads) * D;
+                log_total[i] = lse[at + i * heads] / LN2;
+                for (int d = 0; d < D; d++) {
+                    scaled[i][d] = q[start + d] * SCALE, grads[i][d] = grads_by_d[d][i] = dout[start + d];
+                    mean[i] += dout[start + d] * out[start + d];
+                }
+            }
+            for (long first = 0; first < block.position + block.count; first += KEYS) {
+                int n = block.score(k + kv, first);
+                long here = kv + first * D;
+                multiply<D, 1, QUERIES, false>(n, block.count, D, v + here, *grads_by_d, *dscores);
+                for (int j = 0; j < n; j++)
+                    for (int i = 0; i < block.count; i += LANES) {
+                        Vec chance = power_of_two(vec(block.scores[j] + i) - vec(log_total + i));
+                        vec(block.scores[j] + i) = chance;
+                        vec(dscores[j] + i) = chance * (vec(dscores[j] + i) - vec(mean + i));
+                    }
+                multiply<QUERIES, 1, D, true>(n, D, block.count, *block.scores, *grads, dv + here);
+                multiply<QUERIES, 1, D, true>(n, D, block.count, *dscores, *scaled, dk + here);
+                multiply<1, D, QUERIES, true>(D, block.count, n, k + here, *dscores, *sums);
+            }
+            for (int i = 0; i < block.count; i++)
+                for (int d = 0; d < D; d++) dq[(at + i * heads) * D + d] = sums[d][i] * SCALE;
+        }
+}

@@ -65,14 +65,14 @@ def timed(step: Callable[[], Any], rounds: int, device: torch.device) -> Timing:
 
 
 def run_megapack(config: Config, lengths: Sequence[int], rounds: int, device: torch.device) -> dict[str, Timing]:
-    """The long-tailed step, then one document of the whole context with and without offloading."""
+    """The long-tailed step, then one document of the whole context, with balanced recomputation, offloaded or not."""
     element_bytes = pick_dtype(config.train.dtype, device).itemsize
     job = resolve_job(config, [lengths], 1, element_bytes, *launch.local_budgets(device))
     print(describe(job))
     engine = Engine(config, job, Mesh(1, 1, 1, device, job.shape.kv_heads))
     engine.fill(partial(read_weight, config))
     pack = min(job.pack_tokens or job.context, job.context // 8)  # offloading needs packs that outlive their copies
-    kept = replace(job, recompute="none", offload="none", pack_tokens=pack)
+    kept = replace(job, recompute="balanced", offload="none", pack_tokens=pack)
     cases: dict[str, tuple[Job, Sequence[int]]] = {
         "long-tailed": (job, lengths),
         "one document": (kept, [job.context]),

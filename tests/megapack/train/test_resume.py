@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 
 from megapack.checkpoint.store import open_latest
+from megapack.config.load import load_config
 from megapack.engine.engine import Engine
 from megapack.errors import UserError
+from tests import reference
 from tests.megapack.train.runs import SEVEN, checkpoints, contents, degrees, exact, metrics, run, tiny, write_dataset
 
 STEPS = 11
@@ -73,6 +75,27 @@ def test_a_run_that_changes_layout_at_every_step_matches_to_rounding(ranks, tmp_
         ranks(world, run, tiny(tmp_path, *settings, *layout, f"train.steps={step}"))
     for found, expected in zip(exact(tmp_path / "run"), exact(tmp_path / "unbroken"), strict=True):
         assert found == pytest.approx(expected, rel=1e-9)
+
+
+def run_and_tell_if_shared(overrides):
+    with mock.patch.object(Engine, "train_step", autospec=True, side_effect=Engine.train_step) as step:
+        run(overrides)
+    plan = step.call_args.args[1]
+    return any(pack.remote for replica in plan.replicas.values() for pack in replica.forward)
+
+
+def test_a_merged_outlier_with_pp_tp_and_offload_resumes_to_the_same_weights(ranks, tmp_path):
+    write_dataset(tmp_path / "data", [301, 9, 40, 22])
+    settings = ["train.dtype=float64", "optim.decay=constant", "data.context=512", "data.step_tokens=372"]
+    links = ["cluster=ideal", "cluster.network_gb_s=1e6", "cluster.host_gb_s=null"]
+    merged = [*settings, *links, *degrees(tp=2, pp=2, dp=2), "memory.offload_ratio=0.8"]
+    run(tiny(tmp_path, *settings, "train.steps=2", run="unbroken"))
+    for steps in (1, 2):
+        assert all(ranks(8, run_and_tell_if_shared, tiny(tmp_path, *merged, f"train.steps={steps}")))
+    assert metrics(tmp_path / "run")[1]["offloaded_bytes"][0] > 0
+    names = list(reference.shapes(load_config(tiny(tmp_path)).model))
+    found, expected = (open_latest(tmp_path / folder).read_weights(names) for folder in ("run", "unbroken"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,8 @@ from schedules.job import Job
 from schedules.lanes import BACKWARD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, Array, Lane, pack_count
 from schedules.plan import Pack, Plan, ReplicaPlan
 
-LOGITS_PER_CHUNK = 2**27
-OPEN_SENDS = 4  # a rank holds on to its latest outputs
+LOGITS_PER_CHUNK = 2**27  # the most that exist at once on a rank
+OPEN_SENDS = 4  # a rank holds on to its latest outputs, and waits for older sends
 
 
 def vocab_rows(job: Job) -> int:

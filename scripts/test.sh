@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh dev
+unset PYTHONDONTWRITEBYTECODE  # or each of the many processes would compile torch again
 export PATH="$PWD/.venv/bin:$PATH"
 ruff check .
 ruff format --check .

@@ -69,3 +69,5 @@ class Saver:
         except SharedError:
             on_first_rank(lambda: folders.remove_drafts(self.run_dir), self.group)
             raise
+        finally:
+            copies.clear()  # the thread holds its arguments for a moment after `wait` returns

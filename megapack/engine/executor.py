@@ -20,10 +20,10 @@ from parallel.linear import Delayed, Linears
 from parallel.mesh import Mesh
 from parallel.meter import Meter
 from parallel.offload import HostPool
+from schedules.footprint import OPEN_SENDS
 from schedules.fragments import cut_documents
 from schedules.plan import Action, Op, Plan
 
-OPEN_SENDS = 4  # older ones are waited for, which frees their tensors
 HEAD = -1  # the layer that the loss's gradient is stored under
 
 

@@ -11,8 +11,7 @@ from megapack.model.kernels import Kernels
 from megapack.model.parameters import FINAL_NORM, norm_parameter, vocabulary_parameter
 from parallel.mesh import Mesh
 from parallel.zero import Bucket
-
-CHUNK_LOGITS = 2**27  # the most that exist at once on a rank
+from schedules.footprint import LOGITS_PER_CHUNK
 
 
 class Table:
@@ -50,7 +49,7 @@ class Head:
         parameter = norm_parameter(FINAL_NORM, model.shape, mesh)
         self.bucket, self.table = Bucket([parameter], dtype, mesh.device, mesh.dp), table
         self._norm, self._eps, self._tp, self._kernels = self.bucket.weight(parameter), model.norm_eps, mesh.tp, kernels
-        self.chunk_rows = max(1, CHUNK_LOGITS // len(table.weight.value))
+        self.chunk_rows = max(1, LOGITS_PER_CHUNK // len(table.weight.value))
 
     def loss(self, x: Tensor, targets: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
         """This rank's part of the summed loss and, given a `scale` for the loss, the gradient of the shard x."""

@@ -5,6 +5,7 @@ from megapack.config.job import make_job
 from megapack.config.load import load_config
 from megapack.engine.dry_run import run_rank
 from schedules.choose import choose_settings
+from schedules.footprint import LOGITS_PER_CHUNK
 from schedules.job import Layout
 from schedules.planner import plan_step
 from schedules.simulator import simulate
@@ -27,7 +28,8 @@ def test_the_simulator_bounds_a_fake_ranks_whole_memory(settings, layout):
     for rank in (0, 1):
         report = run_rank(config, job, plan, 0, rank)
         assert report.activation_bytes == simulation.peak_activation_bytes[0][rank]
-        assert report.peak_bytes <= simulation.peak_device_bytes[0][rank] <= 1.1 * report.peak_bytes
+        unfused_loss = 6 * LOGITS_PER_CHUNK * rank  # the simulator leaves room for it; the dry run fuses
+        assert report.peak_bytes <= simulation.peak_device_bytes[0][rank] <= 1.1 * report.peak_bytes + unfused_loss
         assert report.static_bytes == pytest.approx(report.parameters * (6 + 12 / layout.replicas), rel=1e-3)
 
 

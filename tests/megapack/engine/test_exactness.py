@@ -4,6 +4,7 @@ Unless a test says otherwise, transport is blocking and untagged, and checks siz
 """
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from tests.megapack.engine.harness import (
     make_documents,
     total_norm,
     train,
+    train_on_rank,
     with_documents,
 )
 
@@ -132,11 +134,17 @@ def test_shared_documents(ranks, layout):
     assert_exact(ranks, case)
 
 
+def train_in_small_chunks(case):
+    with mock.patch("megapack.model.vocabulary.LOGITS_PER_CHUNK", 120):
+        return train_on_rank(case)
+
+
+def test_a_loss_in_chunks_of_five_rows(ranks):
+    assert_exact(ranks, make_case("parallel.tp=2"), function=train_in_small_chunks)
+
+
 def evaluate_on_rank(case):
-    engine = build_engine(case)
-    if case.job.stages and engine.model.last_stage in engine.model.layers:
-        engine.model.head.chunk_rows = 5
-    return engine.evaluate(case.plan, case.documents)
+    return build_engine(case).evaluate(case.plan, case.documents)
 
 
 @pytest.mark.parametrize("layout", ["", f"parallel.pp=2 parallel.tp=2 parallel.cp=2 {INTERLEAVED}"])

@@ -38,7 +38,7 @@ def tiny(folder, *more, run="run"):
         *["model.layers=4", "model.hidden=16", "model.ffn=24", "model.heads=2", "model.vocab=101"],
         *[f"data.path={folder / 'data'}", "data.context=64", "data.step_tokens=72", "pack.tokens=24"],
         *["train.steps=4", "train.device=cpu", "optim.lr=0.01", "optim.warmup_steps=3", "wandb.mode=disabled"],
-        f"run.dir={folder / run}",
+        *["train.fuse=false", f"run.dir={folder / run}"],
         *more,
     ]
 

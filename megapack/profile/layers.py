@@ -18,6 +18,7 @@ from megapack.config.schema import Config
 from megapack.data.document import Document
 from megapack.engine.engine import Engine
 from megapack.errors import UserError
+from megapack.model.kernels import should_fuse
 from parallel.mesh import Mesh
 from schedules.cluster import Cluster
 from schedules.costs import Costs
@@ -96,7 +97,8 @@ def _plan(job: Job, rows: int, split: bool) -> Plan:
 def time_sample(config: Config, sample: Sample, mesh: Mesh, repeats: int) -> Array:
     """This rank's median seconds for each action of the timed stage. All ranks run it at once, as in training."""
     model = replace(config.model, layers=sample.job.shape.layers, vocab=VOCAB, tied=False)
-    engine = Engine(replace(config, model=model), sample.job, mesh)
+    train = replace(config.train, fuse=should_fuse(config, mesh.device, mesh.world.size))  # as the whole model would
+    engine = Engine(replace(config, model=model, train=train), sample.job, mesh)
     engine.initialise()
     random = np.random.default_rng(0)
     documents = [Document(*random.integers(VOCAB, size=(2, length))) for length in sample.plans[0].lengths]

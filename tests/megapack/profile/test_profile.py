@@ -6,6 +6,7 @@ import torch
 
 from megapack.config.job import make_job
 from megapack.config.load import load_config
+from megapack.engine import engine
 from megapack.errors import UserError
 from megapack.profile import command
 from megapack.profile.layers import choose_sample, fit, fitted_keys, predict
@@ -54,6 +55,21 @@ def test_two_ranks_agree_on_a_profile_that_loads(ranks, tmp_path, tp):
         assert getattr(loaded, key) == (pytest.approx(value, rel=1e-3) if isinstance(value, float) else value)
     kept = {line.split(":")[0] for line in text.splitlines() if line.endswith("# not measured")}
     assert "network_gb_s" in kept and not kept & {"node_gb_s", "latency_us", "matmul_tflops", "host_gb_s"}
+
+
+def fused_when_profiled(*overrides):
+    asked, pick = [], engine.pick_kernels
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            engine, "pick_kernels", lambda *arguments: asked.append(arguments[3]) or pick(*arguments[:3], False)
+        )
+        measure(*overrides)
+    return asked
+
+
+@pytest.mark.parametrize(("layers", "fused"), [(4, False), (400, True)])
+def test_the_sample_is_fused_if_the_whole_model_would_be(ranks, layers, fused):
+    assert ranks(1, fused_when_profiled, f"model.layers={layers}") == [[fused]]
 
 
 def test_the_command_alone_writes_a_profile_and_may_replace_it(tmp_path, monkeypatch, capsys):

@@ -8,4 +8,4 @@ export PATH="$PWD/.venv/bin:$PATH"
 ruff check .
 ruff format --check .
 mypy
-exec pytest "$@"
+exec pytest --numprocesses 2 --dist worksteal "$@"

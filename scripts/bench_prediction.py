@@ -4,7 +4,8 @@
 
 It first measures what `megapack profile` does, unless `cluster=FILE.yaml` names a profile. The profile times single
 layers, and never sees a pipeline or these documents. The step is `plan.lengths`, or else the data's first. Settings
-take turns, so that a change in the machine's speed falls on all alike, and each one's time is the median of its turns.
+take turns, and the profile is measured again after each round, so that a change in the machine's speed falls on all
+alike. Measured and predicted times are medians.
 """
 
 from __future__ import annotations
@@ -51,16 +52,19 @@ def main() -> None:
         if dist.get_rank() == 0:
             print(text, flush=True)
 
-    if not any(override.lstrip("+").startswith("cluster=") for override in arguments.overrides):
+    given = any(override.lstrip("+").startswith("cluster=") for override in arguments.overrides)
+    clusters = [config.cluster]
+    if not given:
         profile = measure(config, device)
-        config = replace(config, cluster=profile.cluster)
+        clusters = [profile.cluster]
         say(as_text(profile, profile.cluster.name))
 
     lengths = sample_steps(config, 1)[0][0]
     random = np.random.default_rng(0)
     documents = [Document(*random.integers(config.model.vocab, size=(2, length))) for length in lengths]
     mesh = Mesh(1, 1, 2, device, config.model.shape.kv_heads, config.train.timeout_seconds)
-    base = make_job(config, Layout(pp=2), pick_dtype(config.train.dtype, device).itemsize)
+    element_bytes = pick_dtype(config.train.dtype, device).itemsize
+    base = make_job(replace(config, cluster=clusters[0]), Layout(pp=2), element_bytes)
     engines, settings = {}, []
     for schedule, virtual_stages in SCHEDULES:
         for tokens in map(int, arguments.packs.split(",")):
@@ -80,13 +84,17 @@ def main() -> None:
                 engines[job.stages].train_step(plan, documents, sum(lengths), config.optim.lr)
                 synchronise(device)
             times.append(time.perf_counter() - start)
+        if turn:
+            say(f"Round {turn}: " + " ".join(f"{times[-1]:.2f}" for times in seconds))
+        if turn and not given:
+            clusters.append(measure(config, device).cluster)
 
-    say(
-        "| Schedule | Virtual stages | Pack tokens | Measured s | Predicted s | Error |\n|---|---:|---:|---:|---:|---:|"
-    )
+    say("\n| Schedule | Virtual stages | Pack tokens | Measured s | Predicted s | Error |")
+    say("|---|---:|---:|---:|---:|---:|")
     errors = []
     for times, (job, plan) in zip(seconds, settings, strict=True):
-        measured, predicted = statistics.median(times[1:]), simulate(job, plan).step_seconds
+        measured = statistics.median(times[1:])
+        predicted = statistics.median(simulate(replace(job, cluster=one), plan).step_seconds for one in clusters)
         errors.append(predicted / measured - 1)
         setting = f"{job.schedule} | {job.virtual_stages} | {job.pack_tokens}"
         say(f"| {setting} | {measured:.2f} | {predicted:.2f} | {errors[-1]:+.1%} |")

@@ -1,11 +1,12 @@
 """Predicted against measured step time at pp=2, over several schedules and pack sizes, with a profile of this machine.
 
-    torchrun --nproc-per-node 2 scripts/bench_prediction.py [--repeats N] [--packs N,N] [key=value ...]
+    torchrun --nproc-per-node 2 scripts/bench_prediction.py [--rounds N] [--packs N,N] [key=value ...]
 
-It first measures what `megapack profile` does, unless `cluster=FILE.yaml` names a profile. The profile times single
-layers, and never sees a pipeline or these documents. The step is `plan.lengths`, or else the data's first. Settings
-take turns, and the profile is measured again after each round, so that a change in the machine's speed falls on all
-alike. Measured and predicted times are medians.
+It measures what `megapack profile` does, unless `cluster=FILE.yaml` names a profile. The profile times single layers,
+and never sees a pipeline or these documents. The step is `plan.lengths`, or else a draw from the code corpus.
+
+Other load only ever slows a machine. So each round takes a profile and one short step of each setting, and the fastest
+step is compared with the fastest prediction. The median shows how much the machine was disturbed.
 """
 
 from __future__ import annotations
@@ -17,14 +18,15 @@ from dataclasses import replace
 
 import numpy as np
 import torch.distributed as dist
+from bench_race import CORPUS, draw_step
 
 from megapack.config.job import make_job
 from megapack.config.load import load_config
 from megapack.data.document import Document
 from megapack.engine.engine import Engine, pick_dtype
-from megapack.profile.command import as_text, measure
+from megapack.profile.command import measure
 from megapack.profile.layers import synchronise
-from megapack.search.lengths import sample_steps
+from megapack.search.lengths import read_lengths
 from parallel import launch
 from parallel.mesh import Mesh
 from schedules.choose import choose_settings
@@ -32,14 +34,14 @@ from schedules.job import Layout
 from schedules.planner import plan_step
 from schedules.simulator import simulate
 
-DEFAULTS = ["model.hidden=256", "model.ffn=704", "data.context=4096", "data.step_tokens=24576"]
+DEFAULTS = ["model.hidden=256", "model.ffn=704", "data.context=2048", "data.step_tokens=4096"]
 SCHEDULES = (("1f1b", 1), ("interleaved", 2), ("zero_bubble", 1), ("zero_bubble", 2))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--packs", default="256,1024,4096", help="values of pack.tokens, with commas between")
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--packs", default="256,512,1024", help="values of pack.tokens, with commas between")
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_intermixed_args()
     config = load_config([*DEFAULTS, *arguments.overrides], "profile")
@@ -53,13 +55,9 @@ def main() -> None:
             print(text, flush=True)
 
     given = any(override.lstrip("+").startswith("cluster=") for override in arguments.overrides)
-    clusters = [config.cluster]
-    if not given:
-        profile = measure(config, device)
-        clusters = [profile.cluster]
-        say(as_text(profile, profile.cluster.name))
-
-    lengths = sample_steps(config, 1)[0][0]
+    clusters = [config.cluster if given else measure(config, device, repeats=1).cluster]
+    path = config.plan.lengths
+    lengths = read_lengths(path, config.data.context) if path else draw_step(read_lengths(CORPUS), config, 0)
     random = np.random.default_rng(0)
     documents = [Document(*random.integers(config.model.vocab, size=(2, length))) for length in lengths]
     mesh = Mesh(1, 1, 2, device, config.model.shape.kv_heads, config.train.timeout_seconds)
@@ -76,7 +74,7 @@ def main() -> None:
             settings.append((job, plan_step(job, lengths)))
 
     seconds: list[list[float]] = [[] for _ in settings]
-    for turn in range(1 + arguments.repeats):
+    for turn in range(1 + arguments.rounds):
         for times, (job, plan) in zip(seconds, settings, strict=True):
             dist.barrier(mesh.host.handle)
             start = time.perf_counter()
@@ -87,17 +85,19 @@ def main() -> None:
         if turn:
             say(f"Round {turn}: " + " ".join(f"{times[-1]:.2f}" for times in seconds))
         if turn and not given:
-            clusters.append(measure(config, device).cluster)
+            clusters.append(measure(config, device, repeats=1).cluster)
 
-    say("\n| Schedule | Virtual stages | Pack tokens | Measured s | Predicted s | Error |")
-    say("|---|---:|---:|---:|---:|---:|")
+    say("\n| Schedule | Virtual stages | Pack tokens | Median s | Fastest s | Predicted s | Error |")
+    say("|---|---:|---:|---:|---:|---:|---:|")
     errors = []
     for times, (job, plan) in zip(seconds, settings, strict=True):
-        measured = statistics.median(times[1:])
-        predicted = statistics.median(simulate(replace(job, cluster=one), plan).step_seconds for one in clusters)
+        measured = min(times[1:])
+        predicted = min(simulate(replace(job, cluster=one), plan).step_seconds for one in clusters)
         errors.append(predicted / measured - 1)
         setting = f"{job.schedule} | {job.virtual_stages} | {job.pack_tokens}"
-        say(f"| {setting} | {measured:.2f} | {predicted:.2f} | {errors[-1]:+.1%} |")
+        say(
+            f"| {setting} | {statistics.median(times[1:]):.2f} | {measured:.2f} | {predicted:.2f} | {errors[-1]:+.1%} |"
+        )
     say(f"\nMean error {np.abs(errors).mean():.1%}, largest {np.abs(errors).max():.1%}.")
     dist.destroy_process_group()
 

@@ -7,5 +7,9 @@ unset PYTHONDONTWRITEBYTECODE  # or each of the many processes would compile tor
 export PATH="$PWD/.venv/bin:$PATH"
 ruff check .
 ruff format --check .
-mypy
-exec pytest --numprocesses 2 --dist worksteal "$@"
+mypy &
+types=$!
+status=0
+pytest --numprocesses 2 --dist worksteal "$@" || status=$?
+wait "$types" || { echo "mypy failed: see its lines above." >&2; exit 1; }
+exit "$status"

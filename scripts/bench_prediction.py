@@ -5,14 +5,13 @@
 It measures what `megapack profile` does, unless `cluster=FILE.yaml` names a profile. The profile times single layers,
 and never sees a pipeline or these documents. The step is `plan.lengths`, or else a draw from the code corpus.
 
-Other load only ever slows a machine. So each round takes a profile and one short step of each setting, and the fastest
-step is compared with the fastest prediction. The median shows how much the machine was disturbed.
+A shared machine's speed changes from second to second. So each of many rounds takes a small profile and one short step
+of each setting, and the table has the means, with their standard errors.
 """
 
 from __future__ import annotations
 
 import argparse
-import statistics
 import time
 from dataclasses import replace
 
@@ -34,13 +33,18 @@ from schedules.job import Layout
 from schedules.planner import plan_step
 from schedules.simulator import simulate
 
-DEFAULTS = ["model.hidden=256", "model.ffn=704", "data.context=2048", "data.step_tokens=4096"]
+DEFAULTS = ["data.step_tokens=4096"]
+PROFILE_ROWS = 1024
 SCHEDULES = (("1f1b", 1), ("interleaved", 2), ("zero_bubble", 1), ("zero_bubble", 2))
+
+
+def mean_and_error(seconds: list[float]) -> str:
+    return f"{np.mean(seconds):.2f} ± {np.std(seconds) / len(seconds) ** 0.5:.2f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--packs", default="256,512,1024", help="values of pack.tokens, with commas between")
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_intermixed_args()
@@ -55,7 +59,7 @@ def main() -> None:
             print(text, flush=True)
 
     given = any(override.lstrip("+").startswith("cluster=") for override in arguments.overrides)
-    clusters = [config.cluster if given else measure(config, device, repeats=1).cluster]
+    clusters = [config.cluster if given else measure(config, device, PROFILE_ROWS, repeats=1).cluster]
     path = config.plan.lengths
     lengths = read_lengths(path, config.data.context) if path else draw_step(read_lengths(CORPUS), config, 0)
     random = np.random.default_rng(0)
@@ -85,19 +89,16 @@ def main() -> None:
         if turn:
             say(f"Round {turn}: " + " ".join(f"{times[-1]:.2f}" for times in seconds))
         if turn and not given:
-            clusters.append(measure(config, device, repeats=1).cluster)
+            clusters.append(measure(config, device, PROFILE_ROWS, repeats=1).cluster)
 
-    say("\n| Schedule | Virtual stages | Pack tokens | Median s | Fastest s | Predicted s | Error |")
-    say("|---|---:|---:|---:|---:|---:|---:|")
+    say("\n| Schedule | Virtual stages | Pack tokens | Measured s | Predicted s | Error |")
+    say("|---|---:|---:|---:|---:|---:|")
     errors = []
     for times, (job, plan) in zip(seconds, settings, strict=True):
-        measured = min(times[1:])
-        predicted = min(simulate(replace(job, cluster=one), plan).step_seconds for one in clusters)
-        errors.append(predicted / measured - 1)
+        measured, predicted = times[1:], [simulate(replace(job, cluster=one), plan).step_seconds for one in clusters]
+        errors.append(np.mean(predicted) / np.mean(measured) - 1)
         setting = f"{job.schedule} | {job.virtual_stages} | {job.pack_tokens}"
-        say(
-            f"| {setting} | {statistics.median(times[1:]):.2f} | {measured:.2f} | {predicted:.2f} | {errors[-1]:+.1%} |"
-        )
+        say(f"| {setting} | {mean_and_error(measured)} | {mean_and_error(predicted)} | {errors[-1]:+.1%} |")
     say(f"\nMean error {np.abs(errors).mean():.1%}, largest {np.abs(errors).max():.1%}.")
     dist.destroy_process_group()
 

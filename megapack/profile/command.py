@@ -21,7 +21,7 @@ from megapack.config.load import FORMAT_VERSION, load_config
 from megapack.config.schema import Config
 from megapack.engine.engine import pick_dtype
 from megapack.errors import UserError
-from megapack.profile.layers import choose_sample, fit, fitted_keys, predict, time_sample
+from megapack.profile.layers import choose_sample, fit, fitted_keys, pace, predict, time_sample
 from megapack.profile.links import median_seconds, time_host_link, time_link
 from parallel import launch
 from parallel.mesh import Mesh
@@ -92,7 +92,7 @@ def measure(config: Config, device: torch.device, rows: int | None = None, repea
     cluster = replace(preset, **values)
     job = make_job(replace(config, cluster=cluster), layout, dtype.itemsize, device_bytes, host_bytes)
     sample = choose_sample(job, rows or (16384 if cuda else 2048))
-    measured = np.mean(_gather(mesh, time_sample(config, sample, mesh, repeats)), axis=0)
+    measured = pace(np.array(_gather(mesh, time_sample(config, sample, mesh, repeats))))
     cluster = _gather(mesh, fit(sample, measured, cluster))[0]
     if not knows_peak:
         cluster = replace(cluster, peak_tflops=max(cluster.peak_tflops, cluster.matmul_tflops))

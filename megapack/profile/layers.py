@@ -95,7 +95,7 @@ def _plan(job: Job, rows: int, split: bool) -> Plan:
 
 
 def time_sample(config: Config, sample: Sample, mesh: Mesh, repeats: int) -> Array:
-    """This rank's median seconds for each action of the timed stage. All ranks run it at once, as in training."""
+    """This rank's seconds by repeat and action of the timed stage. All ranks run it at once, as in training."""
     model = replace(config.model, layers=sample.job.shape.layers, vocab=VOCAB, tied=False)
     train = replace(config.train, fuse=should_fuse(config, mesh.device, mesh.world.size))  # as the whole model would
     engine = Engine(replace(config, model=model, train=train), sample.job, mesh)
@@ -114,7 +114,13 @@ def time_sample(config: Config, sample: Sample, mesh: Mesh, repeats: int) -> Arr
             # From the stop before, so that the executor's own work between two passes counts.
             seconds += [span.stop - last.stop for last, span in pairwise(spans) if span.action.stage == TIMED_STAGE]
         runs.append(seconds)
-    return np.median(runs[1:], axis=0)
+    return np.array(runs[1:])
+
+
+def pace(seconds: Array) -> Array:
+    """From [rank, repeat, action] to [action]. Ranks wait for each other in training, so a repeat's slowest counts."""
+    slowest = seconds.sum(axis=2).argmax(axis=0)
+    return np.median(seconds[slowest, np.arange(len(slowest))], axis=0)
 
 
 def synchronise(device: torch.device) -> None:

@@ -9,7 +9,7 @@ from megapack.config.load import load_config
 from megapack.engine import engine
 from megapack.errors import UserError
 from megapack.profile import command
-from megapack.profile.layers import choose_sample, fit, fitted_keys, predict
+from megapack.profile.layers import choose_sample, fit, fitted_keys, pace, predict
 from schedules.job import Layout
 
 SMALL = ["model.hidden=32", "model.ffn=64", "model.heads=2", "train.device=cpu"]
@@ -30,6 +30,11 @@ def test_the_fit_finds_a_devices_constants_from_its_times(overrides, rows):
     assert abs(predict(sample, found) / exact - 1).max() < 0.03
     for key in ("matmul_tflops", "attention_tflops", "attention_backward_tflops"):
         assert getattr(found, key) == pytest.approx(getattr(device, key), rel=0.05)
+
+
+def test_the_slowest_rank_of_each_repeat_sets_the_pace():
+    fast, slow, stalled = [1.0, 10.0], [0.9, 13.0], [50.0, 50.0]
+    assert pace(np.array([[fast, slow, fast], [slow, fast, stalled]])).tolist() == slow
 
 
 def test_the_sample_shrinks_to_fit_or_is_refused():

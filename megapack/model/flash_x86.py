@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megapack.errors import UserError
 from megapack.model.flash import Spans
 
 LANES = {"AVX2": 8, "AVX512": 16}  # floats in a vector
@@ -34,7 +35,12 @@ class X86Flash:
         flags = f"-std=c++17 -O3 -march=native -fopenmp -shared -fPIC -DHEAD_DIM={head_dim} -DLANES={lanes}".split()
         with tempfile.TemporaryDirectory() as folder:
             command = [os.environ.get("CXX", "g++"), *flags, str(Path(__file__).with_suffix(".cpp"))]
-            subprocess.run([*command, "-w", "-o", f"{folder}/flash.so"], check=True)
+            built = subprocess.run([*command, "-w", "-o", f"{folder}/flash.so"], capture_output=True, text=True)
+            if built.returncode:
+                raise UserError(
+                    f"{command[0]} cannot compile the attention kernel. Set CXX to a C++17 compiler with OpenMP, "
+                    f"or set train.fuse=false. It said:\n{built.stderr.strip()[-1000:]}"
+                )
             self._library = ctypes.CDLL(f"{folder}/flash.so")
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:

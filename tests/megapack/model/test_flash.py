@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from megapack.errors import UserError
 from megapack.model.flash import Blockwise, CpuFlash, Spans
 from megapack.model.flash_x86 import X86Flash, x86_lanes
 from megapack.model.kernels import Kernels
@@ -76,3 +77,12 @@ def x86_kernels():
 def test_a_pipeline_on_the_x86_kernel_gives_the_reference_gradients(ranks):
     settings = "train.dtype=float32 model.hidden=128 parallel.pp=2 parallel.tp=2 pack.tokens=80 pack.asymmetric=true"
     assert_exact(ranks, make_case(settings, (230, 3, 70, 1), kernels=x86_kernels), tolerance=2e-5)
+
+
+def test_a_compiler_that_fails_is_named_with_its_message(tmp_path, monkeypatch):
+    compiler = tmp_path / "c++"
+    compiler.write_text("#!/bin/sh\necho 'no OpenMP here' >&2\nexit 1\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    with pytest.raises(UserError, match=r"(?s)cannot compile .* train\.fuse=false.*no OpenMP here"):
+        X86Flash(16, 8)

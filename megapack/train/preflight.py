@@ -65,7 +65,7 @@ def preflight(config: Config) -> Preflight:
     data = open_data(config.data, config.model.vocab, config.train.seed)
 
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
-    should_fuse(config, device, world)
+    should_fuse(config, device, world)  # refuses train.fuse=true where there is no compiler
     if (on_this_node := int(os.environ.get("LOCAL_WORLD_SIZE", world))) < world:
         config = dataclasses.replace(config, cluster=dataclasses.replace(config.cluster, gpus_per_node=on_this_node))
     budgets = local_budgets(device)

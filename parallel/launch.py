@@ -7,6 +7,7 @@ import os
 import platform
 import time
 import uuid
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,18 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_threshold, 2**25)
+
+
+def calm_gloo() -> None:
+    """Stop the socket threads of this process's gloo groups from interrupting other threads when they wake.
+
+    One that interrupts a send or a receive spins on that call's lock until the kernel's next tick, milliseconds later.
+    It happens when every core is computing. A system that refuses the change only runs slower.
+    """
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):
+            if (thread / "comm").read_bytes() == b"gloo_tcp_loop\n":
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _fresh_store(timeout: timedelta) -> tuple[dist.Store, int, int]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parallel.group import Group
+from parallel.launch import calm_gloo
 
 
 class Mesh:
@@ -51,6 +52,8 @@ class Mesh:
 
         # NCCL builds a communicator at its first use, with all members present; an exchange involves only some.
         self.cp.all_reduce(torch.zeros(1, device=device)).wait()
+        if device.type == "cpu":
+            calm_gloo()
 
     def _split(self, table: Tensor) -> Group:
         """Make a group of each row, and return this rank's."""

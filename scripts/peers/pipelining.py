@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from megapack.config.schema import Config
 from megapack.data.document import Document
-from parallel.launch import keep_freed_memory
+from parallel.launch import calm_gloo, keep_freed_memory
 
 from .course import Outcome, best_fit, count_targets, fused_adamw, make_documents
 from .llama import Batch, make_batch, make_llama, summed_loss
@@ -26,6 +26,7 @@ class Pipelining:
     def __init__(self, config: Config, documents: Sequence[Document], interleaved: bool) -> None:
         keep_freed_memory()  # as megapack does
         dist.init_process_group("gloo")
+        calm_gloo()  # likewise
         device, rank, pp = torch.device("cpu"), dist.get_rank(), dist.get_world_size()
         lengths = [len(document.tokens) for document in documents]
         packs = fill_rounds(best_fit(lengths, config.data.context), lengths, pp, whole_rounds=interleaved)

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -14,6 +17,27 @@ def members_of_groups():
 
 def test_tensor_ranks_are_neighbours_and_stages_are_farthest_apart(ranks):
     assert ranks(8, members_of_groups)[6] == [[6, 7], [6, 7], [4, 6], [4, 6], [2, 6], [2, 6]]
+
+
+def policies_of_threads(refused):
+    def refuse(*_):
+        raise PermissionError
+
+    with pytest.MonkeyPatch.context() as patch:
+        if refused:
+            patch.setattr(os, "sched_setscheduler", refuse)
+        Mesh(1, 1, 2, CPU, kv_heads=1)
+    threads = [int(path.name) for path in Path("/proc/self/task").iterdir()]
+    sockets = [thread for thread in threads if Path(f"/proc/{thread}/comm").read_text() == "gloo_tcp_loop\n"]
+    return {os.sched_getscheduler(thread) for thread in sockets}, os.sched_getscheduler(0)
+
+
+def test_gloos_socket_threads_do_not_interrupt_compute(ranks):
+    assert ranks(2, policies_of_threads, False) == [({os.SCHED_BATCH}, os.sched_getscheduler(0))] * 2
+
+
+def test_a_system_may_refuse_to_calm_gloo(ranks):
+    assert all(os.sched_getscheduler(0) in sockets for sockets, _ in ranks(2, policies_of_threads, True))
 
 
 def receive_into_the_wrong_size():

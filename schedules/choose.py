@@ -134,8 +134,8 @@ class _Options:
         assert job.stages and job.pack_tokens and job.virtual_stages
         pp, count = job.layout.pp, math.ceil(self.rows / job.pack_tokens)
         rows = math.ceil(self.rows / count)
-        hops = 2 * self.costs.hop(0, rows) * job.virtual_stages * pp / job.shape.layers
-        pack = self._layer(rows) + hops * job.cluster.overlap_cost * (not job.cluster.flops_only)
+        messages = self.costs.hop(0, rows) * job.cluster.overlap_cost * (not job.cluster.flops_only)
+        pack = self._layer(rows) + 2 * (messages + self.costs.per_stage) * len(job.stages) / job.shape.layers
         bubble = (pp - 1) * max(job.stages) * pp / job.shape.layers
         return max(self.passes(job), MOST_PASSES), (max(count, pp * (job.virtual_stages > 1)) + bubble) * pack
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, fields
 
-MAY_BE_ZERO = ("host_gib", "latency_us", "launch_us", "pass_us", "slice_us", "attention_fill", "overlap_cost")
+MAY_BE_ZERO = ("host_gib", "attention_fill", "overlap_cost")  # and every time
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Cluster:
     launch_us: float = 350.0  # the host's time to launch one layer's forward; 0: the host is the device
     pass_us: float = 40.0  # the device's fixed time in one layer's forward
     slice_us: float = 60.0  # the host's time to launch the attention call of one slice of a cut document
+    stage_us: float = 0.0  # the device's fixed time in a stage's forward or backward, outside its layers
 
     flops_only: bool = False  # count FLOPs at `matmul_tflops` and messages at `network_gb_s`, and nothing else
 
@@ -44,7 +45,7 @@ class Cluster:
             value = getattr(self, field.name)
             if isinstance(value, bool) or not isinstance(value, int | float):
                 continue
-            may_be_zero = field.name in MAY_BE_ZERO
+            may_be_zero = field.name in MAY_BE_ZERO or field.name.endswith("_us")
             if not math.isfinite(value) or value < 0 or (value == 0 and not may_be_zero):
                 least = "0 or more" if may_be_zero else "above 0"
                 raise ValueError(f"cluster.{field.name} is {value}; give a finite number, {least}")

@@ -8,6 +8,7 @@ One pass of one layer over a pack takes
 matmul hides. `per_pass` holds latencies. The matmuls of a small pack also wait for their weights and gradients: they
 take the root sum of squares of their FLOPs' time and that traffic's, a roofline with a round corner. Attention costs
 `per_pair` for each query-key pair, and more for a thin slice, which reads its whole prefix and may not fill the device.
+An action is its stage's layers, and what `outside_layers` adds once.
 With `cluster.flops_only`, FLOPs and messages count and nothing else does.
 """
 
@@ -56,6 +57,7 @@ class Costs:
         self.kv_width = max(1, shape.kv_heads // tp) * shape.head_dim
         self.synchronous = cluster.launch_us == 0  # a CPU: the host is the device, and it attends slice by slice
         self.latency = 0.0 if cluster.flops_only else cluster.latency_us * 1e-6
+        self.per_stage = 0.0 if cluster.flops_only else cluster.stage_us * 1e-6
         if cluster.flops_only:
             self._count_flops()
         else:
@@ -199,9 +201,18 @@ class Costs:
         """One compute action. `recompute` is by layer of the model; unset, it is the job's mode, and auto is none."""
         work = self.work(pack)
         seconds = sum(count * self.layer(op, work, mode) for mode, count in self.modes(stage, recompute).items())
-        if stage == len(self.first_layer) - 2:
-            seconds += self.head(op, work.rows)
-        return seconds + work.rows * self.messages_per_row(op, stage) + self.messages_per_pass(op, stage)
+        per_row, fixed = self.outside_layers(op, stage)
+        return seconds + work.rows * per_row + fixed
+
+    def outside_layers(self, op: Op, stage: int) -> tuple[float, float]:
+        """Seconds for each row, and fixed: the head, setting up the pack, and what messages take from compute."""
+        cluster, last = self.job.cluster, len(self.first_layer) - 2
+        per_row, fixed = (self.head_per_row[op], self.head_per_pass[op]) if stage == last else (0.0, 0.0)
+        if op is W or cluster.flops_only:
+            return per_row, fixed
+        links = [link for link in (stage - 1, stage) if 0 <= link < last and self.job.layout.pp > 1]
+        per_row += cluster.overlap_cost * sum(map(self.hop_per_row, links))
+        return per_row, fixed + self.per_stage + cluster.overlap_cost * len(links) * self.latency
 
     def hop_per_row(self, stage: int) -> float:
         """Of a message between `stage` and the next, either way."""
@@ -216,20 +227,6 @@ class Costs:
     def hop(self, stage: int, rows: int) -> float:
         """From the end of a pack's pass on `stage` to its arrival at the next stage, or the other way."""
         return rows * self.hop_per_row(stage) + self.latency if self.job.layout.pp > 1 else 0.0
-
-    def messages_per_row(self, op: Op, stage: int) -> float:
-        """What an action's two messages take from compute."""
-        if op is W or self.job.cluster.flops_only:
-            return 0.0
-        before = self.hop_per_row(stage - 1) if stage else 0.0
-        after = self.hop_per_row(stage) if stage < len(self.first_layer) - 2 else 0.0
-        return self.job.cluster.overlap_cost * (before + after)
-
-    def messages_per_pass(self, op: Op, stage: int) -> float:
-        if op is W or self.job.layout.pp == 1:
-            return 0.0
-        messages = (stage > 0) + (stage < len(self.first_layer) - 2)
-        return self.job.cluster.overlap_cost * messages * self.latency
 
     @property
     def copy_per_byte(self) -> float:

@@ -100,10 +100,8 @@ def durations(costs: Costs, replica: ReplicaPlan) -> Array:
         works = forward if code == FORWARD else backward
         rows = np.array([work.rows for work in works])
         seconds = layers @ np.array([[costs.layer(op, work, mode) for work in works] for mode in modes])
-        seconds += np.outer([costs.messages_per_row(op, stage) for stage in stages], rows)
-        seconds += [[costs.messages_per_pass(op, stage)] for stage in stages]
-        seconds[-1] += rows * costs.head_per_row[op] + costs.head_per_pass[op]
-        table[code, :, : len(works)] = seconds
+        per_row, fixed = np.transpose([costs.outside_layers(op, stage) for stage in stages])
+        table[code, :, : len(works)] = seconds + np.outer(per_row, rows) + fixed[:, None]
     return table
 
 

@@ -14,7 +14,8 @@ node_gb_s: 1.5
 network_gb_s: 1.0
 host_gb_s: 4.0
 overlap_cost: 1.0 # the same cores move the bytes
-latency_us: 250.0
+latency_us: 100.0
 launch_us: 0.0 # the core that launches also computes, so that time is in pass_us
-pass_us: 1000.0
+pass_us: 650.0
 slice_us: 200.0
+stage_us: 550.0

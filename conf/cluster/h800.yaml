@@ -19,3 +19,4 @@ latency_us: 15.0
 launch_us: 350.0
 pass_us: 40.0
 slice_us: 60.0
+stage_us: 0.0 # the host sets up a pack while the device works

@@ -23,7 +23,7 @@ from megapack.model.parameters import initial_values
 from parallel.mesh import Mesh
 from parallel.offload import HostPool, StreamCopier, ThreadCopier
 from schedules.job import Job
-from schedules.plan import Plan
+from schedules.plan import Action, Plan
 from schedules.simulator import Span
 
 Read = Callable[[str, tuple[int, ...], tuple[int, ...]], Tensor]  # (name, offset, size): a global tensor's rectangle
@@ -111,9 +111,15 @@ class Engine:
             return float(self._mesh.world.all_reduce(executor.loss).wait())
 
     @contextmanager
-    def execute(self, plan: Plan, documents: Sequence[Document], scale: float | None) -> Iterator[Executor]:
-        """Run this rank's actions. `current_action` follows the device to the end of the block."""
+    def execute(
+        self,
+        plan: Plan,
+        documents: Sequence[Document],
+        scale: float | None,
+        before: Callable[[Action], None] | None = None,
+    ) -> Iterator[Executor]:
+        """Run this rank's actions, each after `before`. `current_action` follows the device through the block."""
         self._executor = Executor(self.model, self._mesh, self.pool, plan, documents, scale)
-        self._executor.run()
+        self._executor.run(before)
         yield self._executor
         self._executor = None

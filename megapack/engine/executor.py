@@ -52,7 +52,7 @@ class Executor:
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)  # this rank's part of the sum
         self.peak_activation_bytes = 0
 
-    def run(self) -> None:
+    def run(self, before: Callable[[Action], None] | None = None) -> None:
         handlers: dict[Op, Callable[[Action], None]] = {
             Op.FORWARD: self._forward,
             Op.BACKWARD: self._backward,
@@ -69,6 +69,8 @@ class Executor:
         }
         for action in self._replica.actions[self._mesh.pp.rank]:
             self.action = action
+            if before:
+                before(action)
             handlers[action.op](action)
             self.peak_activation_bytes = max(self.peak_activation_bytes, self._meter.held)
         while self._sends:

@@ -51,7 +51,7 @@ def profile(config: Config) -> None:
         leads, ranks = dist.get_rank() == 0, dist.get_world_size()
         if leads:
             print(f"Timing layers of hidden size {config.model.hidden} on {ranks} x {_name(device)} ...", flush=True)
-        result = measure(config, device)
+        result = measure(config, make_mesh(config, device))
     finally:
         dist.destroy_process_group()
     if leads:
@@ -67,12 +67,19 @@ def profile(config: Config) -> None:
         print(f"Wrote {out}. Use it with cluster={out}")
 
 
-def measure(config: Config, device: torch.device, rows: int | None = None, repeats: int = REPEATS) -> Profile:
-    """All ranks of the default process group call this together, and get the same result."""
-    cuda, world, dtype = device.type == "cuda", dist.get_world_size(), pick_dtype(config.train.dtype, device)
+def make_mesh(config: Config, device: torch.device) -> Mesh:
+    """Its groups' threads last as long as the process, so repeated measurements share one."""
+    layout = _layout(config, dist.get_world_size())
+    element_bytes = pick_dtype(config.train.dtype, device).itemsize
+    make_job(config, layout, element_bytes)  # refuses a tp that cannot split the model, before any group is made
+    return Mesh(layout.tp, layout.replicas, 1, device, config.model.shape.kv_heads, config.train.timeout_seconds)
+
+
+def measure(config: Config, mesh: Mesh, rows: int | None = None, repeats: int = REPEATS) -> Profile:
+    """All ranks call this together, and get the same result."""
+    device, world = mesh.device, mesh.world.size
+    cuda, dtype = device.type == "cuda", pick_dtype(config.train.dtype, device)
     layout, (preset, knows_peak) = _layout(config, world), _preset(config, device)
-    make_job(config, layout, dtype.itemsize)  # refuses a tp that cannot split the model, before any group is made
-    mesh = Mesh(layout.tp, layout.replicas, 1, device, config.model.shape.kv_heads, config.train.timeout_seconds)
     device_bytes, host_bytes = (min(_gather(mesh, own)) for own in launch.local_budgets(device))
     values: dict[str, Any] = {"name": _name(device), "device_gib": device_bytes / 2**30, "host_gib": host_bytes / 2**30}
 
@@ -92,8 +99,10 @@ def measure(config: Config, device: torch.device, rows: int | None = None, repea
     cluster = replace(preset, **values)
     job = make_job(replace(config, cluster=cluster), layout, dtype.itemsize, device_bytes, host_bytes)
     sample = choose_sample(job, rows or (16384 if cuda else 2048))
-    measured = pace(np.array(_gather(mesh, time_sample(config, sample, mesh, repeats))))
-    cluster = _gather(mesh, fit(sample, measured, cluster))[0]
+    timings = _gather(mesh, time_sample(config, sample, mesh, repeats))
+    measured = pace(np.array([[timing.layers for timing in rank] for rank in timings]))
+    values["stage_us"] = 1e6 * float(np.median([timing.pause for rank in timings for timing in rank]))
+    cluster = _gather(mesh, fit(sample, measured, replace(cluster, **values)))[0]
     if not knows_peak:
         cluster = replace(cluster, peak_tflops=max(cluster.peak_tflops, cluster.matmul_tflops))
     error = np.abs(predict(sample, cluster) - measured).sum() / measured.sum()

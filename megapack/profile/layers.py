@@ -2,7 +2,8 @@
 
 The sample has tiny packs, which show the fixed costs; packs of short documents, which show the matmuls and the small
 operations; and a long document in ever thinner slices, which shows attention. It runs through the executor, once with
-whole backwards and once with split ones: W is nothing but matmuls, which tells those from the rest.
+whole backwards and once with split ones: W is nothing but matmuls, which tells those from the rest. The pauses between
+passes are timed apart, since a stage pays them once however many layers it has.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from schedules.job import Job
 from schedules.lanes import CODES, Array
 from schedules.memory import size
 from schedules.plan import Action, Op, Pack, Plan, ReplicaPlan, Slice
-from schedules.simulator import simulate
+from schedules.simulator import Span, simulate
 from schedules.timeline import durations
 
 TIMED_STAGE = 1  # the embedding and the head get stages of their own, on either side
@@ -40,6 +41,11 @@ FEWEST_ROWS = 128
 class Sample(NamedTuple):
     job: Job
     plans: list[Plan]
+
+
+class Timing(NamedTuple):
+    layers: list[float]  # seconds, by action of the timed stage
+    pause: float  # between two stages' passes
 
 
 def choose_sample(job: Job, rows: int) -> Sample:
@@ -94,33 +100,49 @@ def _plan(job: Job, rows: int, split: bool) -> Plan:
     return Plan(tuple(lengths), tp, job.stages or (), {0: replica})
 
 
-def time_sample(config: Config, sample: Sample, mesh: Mesh, repeats: int) -> Array:
-    """This rank's seconds by repeat and action of the timed stage. All ranks run it at once, as in training."""
+def time_sample(config: Config, sample: Sample, mesh: Mesh, repeats: int) -> list[Timing]:
+    """This rank's times, by repeat. All ranks run the sample at once, and meet before each pass of a pack."""
     model = replace(config.model, layers=sample.job.shape.layers, vocab=VOCAB, tied=False)
     train = replace(config.train, fuse=should_fuse(config, mesh.device, mesh.world.size))  # as the whole model would
     engine = Engine(replace(config, model=model, train=train), sample.job, mesh)
     engine.initialise()
     random = np.random.default_rng(0)
     documents = [Document(*random.integers(VOCAB, size=(2, length))) for length in sample.plans[0].lengths]
+    signal = torch.zeros(1, device=mesh.device)
+
+    def meet(action: Action) -> None:
+        """Ranks wait for each other in training, and a core that has just waited is slower."""
+        if action.op is not Op.WEIGHT_GRAD and action.stage == (0 if action.op is Op.FORWARD else TIMED_STAGE + 1):
+            mesh.world.all_reduce(signal).wait()
+
     runs = []
     for _ in range(1 + repeats):  # the first compiles kernels and fills the allocator
-        seconds = []
+        spans = []
         for plan in sample.plans:
             engine.optimizer.zero_grad()
             own = replace(plan, replicas={mesh.replica: plan.replicas[0]})
-            with engine.execute(own, documents, 1 / sum(plan.lengths)) as executor:
+            with engine.execute(own, documents, 1 / sum(plan.lengths), meet) as executor:
                 synchronise(mesh.device)
-            spans = executor.clock.spans()
-            # From the stop before, so that the executor's own work between two passes counts.
-            seconds += [span.stop - last.stop for last, span in pairwise(spans) if span.action.stage == TIMED_STAGE]
-        runs.append(seconds)
-    return np.array(runs[1:])
+            spans += executor.clock.spans()
+        runs.append(split_times(spans))
+    return runs[1:]
+
+
+def split_times(spans: list[Span]) -> Timing:
+    """The usual pause is one that follows layers, as in training, since they leave the caches cold.
+
+    What a pause takes beyond that, for a large pack or a slow host, counts with the layers that wait for it.
+    """
+    pairs = list(pairwise(spans))
+    leaving = [(last, span) for last, span in pairs if last.action.stage == TIMED_STAGE != span.action.stage]
+    pause = float(np.median([span.start - last.stop for last, span in leaving]))
+    timed = [(last, span) for last, span in pairs if span.action.stage == TIMED_STAGE]
+    return Timing([span.stop - min(span.start, last.stop + pause) for last, span in timed], pause)
 
 
 def pace(seconds: Array) -> Array:
-    """From [rank, repeat, action] to [action]. Ranks wait for each other in training, so a repeat's slowest counts."""
-    slowest = seconds.sum(axis=2).argmax(axis=0)
-    return np.median(seconds[slowest, np.arange(len(slowest))], axis=0)
+    """From [rank, repeat, action] to [action]. Ranks wait for each other in training, so the slowest counts."""
+    return np.median(seconds.max(axis=0), axis=0)
 
 
 def synchronise(device: torch.device) -> None:
@@ -129,8 +151,9 @@ def synchronise(device: torch.device) -> None:
 
 
 def predict(sample: Sample, cluster: Cluster) -> Array:
-    """The cost model's seconds for the same actions."""
-    table = durations(Costs(replace(sample.job, cluster=cluster)), sample.plans[0].replicas[0])
+    """The cost model's seconds for the same layers."""
+    costs = Costs(replace(sample.job, cluster=replace(cluster, stage_us=0.0)))
+    table = durations(costs, sample.plans[0].replicas[0])
     actions = (action for plan in sample.plans for action in plan.replicas[0].actions[0])
     return np.array([table[CODES[op], stage, pack] for op, stage, pack, *_ in actions if stage == TIMED_STAGE])
 

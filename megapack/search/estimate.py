@@ -120,7 +120,8 @@ class _Model:
                 short, layer, recomputed = self._fit(work, count, chunks, max(layers), state, split)
                 head = sum(costs.head(op, work.rows) for op in PASSES)
                 hop = costs.hop(0, work.rows)
-                pack = max(max(layers) * layer, layers[-1] * layer + head) + 4 * chunks * hop * job.cluster.overlap_cost
+                pack = max(max(layers) * layer, layers[-1] * layer + head)
+                pack += len(PASSES) * chunks * (costs.per_stage + 2 * hop * job.cluster.overlap_cost)
                 trip = (pp - 1) * (pack / chunks + 2 * hop)
                 busy = max(count * pack, (chunks - 1) * (trip + pack / chunks) + count * pack / chunks)
                 busy = max(busy, self._outlier(max(layers))) * (1 + JOINT_LOSS * (job.layout.cp > 1))

@@ -89,6 +89,22 @@ def test_the_head_runs_in_forward_except_on_the_ideal_cluster():
         assert {op for op in (F, B, I, W) if model.compute(op, 3, pack) > model.compute(op, 1, pack)} == ops
 
 
+@pytest.mark.parametrize(("name", "seconds"), [("cpu", 400e-6), ("h100", 400e-6), ("ideal", 0)])
+def test_a_stage_sets_up_a_pack_once_however_many_layers_it_has(name, seconds):
+    job, pack = replace(costs(name).job, stages=(0, 1, 19, 20)), whole(256)
+    without, with_pause = (Costs(replace(job, cluster=replace(job.cluster, stage_us=us))) for us in (0, 400))
+    for stage in range(4):
+        added = [with_pause.compute(op, stage, pack) - without.compute(op, stage, pack) for op in (F, B, I, W)]
+        assert added == pytest.approx([seconds, seconds, seconds, 0], abs=1e-12)
+
+
+def test_each_of_a_stages_messages_takes_from_its_compute():
+    job = costs("cpu").job
+    free, costly = (Costs(replace(job, cluster=replace(job.cluster, overlap_cost=share))) for share in (0, 0.5))
+    added = [costly.compute(F, stage, whole(256)) - free.compute(F, stage, whole(256)) for stage in range(4)]
+    assert added == pytest.approx([0.5 * messages * free.hop(0, 256) for messages in (1, 2, 2, 1)])
+
+
 def test_links_between_nodes_are_slower():
     assert costs(tp=8).hop(0, 8 * 4096) > 5 * costs(tp=2).hop(0, 2 * 4096)
     assert costs(tp=8, dp=2).over_replicas(1e9) > 5 * costs(tp=4, dp=2).over_replicas(1e9)

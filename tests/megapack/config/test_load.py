@@ -97,6 +97,7 @@ def test_a_saved_config_loads_whole_and_takes_overrides(tmp_path):
 def test_a_config_of_format_1_loads():
     config = load(f"--config {ROOT}/tests/megapack/config/version_1.yaml")
     assert (config.model.hidden, config.parallel.tp, config.pack.tokens) == (5120, 4, "auto")
+    assert config.cluster.stage_us == 0  # a file without it counts that time in `pass_us`
 
 
 def test_a_config_from_a_later_release_is_refused(tmp_path):

@@ -98,10 +98,10 @@ def test_offloading_changes_no_bit_on_a_device(ranks):
 def train_refusing_to_synchronise(case):
     run = Executor.run
 
-    def strictly(executor):
+    def strictly(*arguments):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            run(executor)
+            run(*arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

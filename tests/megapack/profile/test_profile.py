@@ -9,8 +9,11 @@ from megapack.config.load import load_config
 from megapack.engine import engine
 from megapack.errors import UserError
 from megapack.profile import command
-from megapack.profile.layers import choose_sample, fit, fitted_keys, pace, predict
+from megapack.profile.layers import choose_sample, fit, fitted_keys, pace, predict, split_times, time_sample
+from parallel.group import Group
 from schedules.job import Layout
+from schedules.plan import Action, Op
+from schedules.simulator import Span
 
 SMALL = ["model.hidden=32", "model.ffn=64", "model.heads=2", "train.device=cpu"]
 
@@ -32,9 +35,24 @@ def test_the_fit_finds_a_devices_constants_from_its_times(overrides, rows):
         assert getattr(found, key) == pytest.approx(getattr(device, key), rel=0.05)
 
 
-def test_the_slowest_rank_of_each_repeat_sets_the_pace():
+def test_the_slowest_rank_sets_the_pace_and_one_stall_does_not():
     fast, slow, stalled = [1.0, 10.0], [0.9, 13.0], [50.0, 50.0]
-    assert pace(np.array([[fast, slow, fast], [slow, fast, stalled]])).tolist() == slow
+    assert pace(np.array([[fast, slow, fast], [slow, fast, stalled]])).tolist() == [1.0, 13.0]
+
+
+def test_the_usual_pause_is_timed_apart_from_the_layers():
+    spans, now = [], 0
+    for before, after in ((1, 3), (3, 3), (8, 50)):
+        for stage, pause in enumerate((100, before, after)):
+            spans.append(Span(Action(Op.FORWARD, stage, 0), now + pause, now := now + pause + 10))
+    assert split_times(spans) == ([10, 10, 15], 3)
+
+
+def test_the_layers_are_fitted_without_the_pause():
+    job = job_of("cluster=cpu")
+    sample = choose_sample(job, 256)
+    short, long = (predict(sample, replace(job.cluster, stage_us=pause)) for pause in (0, 5000))
+    assert short.tolist() == long.tolist()
 
 
 def test_the_sample_shrinks_to_fit_or_is_refused():
@@ -46,7 +64,8 @@ def test_the_sample_shrinks_to_fit_or_is_refused():
 
 
 def measure(*overrides):
-    return command.measure(load_config([*SMALL, *overrides], "profile"), torch.device("cpu"), rows=128, repeats=1)
+    config = load_config([*SMALL, *overrides], "profile")
+    return command.measure(config, command.make_mesh(config, torch.device("cpu")), rows=128, repeats=1)
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -59,7 +78,22 @@ def test_two_ranks_agree_on_a_profile_that_loads(ranks, tmp_path, tp):
     for key, value in asdict(first.cluster).items():
         assert getattr(loaded, key) == (pytest.approx(value, rel=1e-3) if isinstance(value, float) else value)
     kept = {line.split(":")[0] for line in text.splitlines() if line.endswith("# not measured")}
-    assert "network_gb_s" in kept and not kept & {"node_gb_s", "latency_us", "matmul_tflops", "host_gb_s"}
+    assert "network_gb_s" in kept and not kept & {"node_gb_s", "latency_us", "matmul_tflops", "host_gb_s", "stage_us"}
+    assert first.cluster.stage_us > 0
+
+
+def meetings_in_a_sample():
+    config = load_config([*SMALL, "cluster=cpu"], "profile")
+    mesh, met = command.make_mesh(config, torch.device("cpu")), []
+    sample, all_reduce = choose_sample(make_job(config, Layout(dp=2), 4), 128), Group.all_reduce
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Group, "all_reduce", lambda group, x: met.append(group is mesh.world) or all_reduce(group, x))
+        time_sample(config, sample, mesh, repeats=0)
+    return sum(met), sum(len(plan.replicas[0].forward + plan.replicas[0].backward) for plan in sample.plans)
+
+
+def test_ranks_meet_once_for_each_pass_of_a_pack(ranks):
+    assert all(meetings == passes > 0 for meetings, passes in ranks(2, meetings_in_a_sample))
 
 
 def fused_when_profiled(*overrides):
@@ -79,7 +113,7 @@ def test_the_sample_is_fused_if_the_whole_model_would_be(ranks, layers, fused):
 
 def test_the_command_alone_writes_a_profile_and_may_replace_it(tmp_path, monkeypatch, capsys):
     whole = command.measure
-    monkeypatch.setattr(command, "measure", lambda config, device: whole(config, device, rows=128, repeats=1))
+    monkeypatch.setattr(command, "measure", lambda config, mesh: whole(config, mesh, rows=128, repeats=1))
     monkeypatch.setattr(command.launch, "keep_freed_memory", lambda: None)
     out = tmp_path / "mine.yaml"
     out.write_text(command.HEADING)

@@ -34,7 +34,7 @@ from schedules.plan import Plan
 from schedules.planner import plan_step
 from schedules.simulator import simulate
 
-DEFAULTS = ["data.step_tokens=4096"]
+DEFAULTS = ["data.step_tokens=4096", "profile.repeats=1"]
 PROFILE_ROWS = 1024
 SCHEDULES = (("1f1b", 1), ("interleaved", 2), ("zero_bubble", 1), ("zero_bubble", 2))
 
@@ -62,7 +62,7 @@ def main() -> None:
 
     given = any(override.lstrip("+").startswith("cluster=") for override in arguments.overrides)
     profiled = make_mesh(config, device)
-    clusters = [config.cluster if given else measure(config, profiled, PROFILE_ROWS, repeats=1).cluster]
+    clusters = [config.cluster if given else measure(config, profiled, PROFILE_ROWS).cluster]
     path = config.plan.lengths
     if path:
         lengths = read_lengths(path, config.data.context)
@@ -98,7 +98,7 @@ def main() -> None:
             seconds[index].append(time_step(*settings[index]))
         say(f"Round {turn}: " + " ".join(f"{times[-1]:.2f}" for times in seconds))
         if not given:
-            clusters.append(measure(config, profiled, PROFILE_ROWS, repeats=1).cluster)
+            clusters.append(measure(config, profiled, PROFILE_ROWS).cluster)
 
     say("\n| Schedule | Virtual stages | Pack tokens | Measured s | Predicted s | Error |")
     say("|---|---:|---:|---:|---:|---:|")

@@ -29,7 +29,6 @@ from schedules.cluster import Cluster
 from schedules.job import Layout
 
 HEADING = "# Written by `megapack profile`."
-REPEATS = 5
 
 
 class Profile(NamedTuple):
@@ -75,9 +74,9 @@ def make_mesh(config: Config, device: torch.device) -> Mesh:
     return Mesh(layout.tp, layout.replicas, 1, device, config.model.shape.kv_heads, config.train.timeout_seconds)
 
 
-def measure(config: Config, mesh: Mesh, rows: int | None = None, repeats: int = REPEATS) -> Profile:
+def measure(config: Config, mesh: Mesh, rows: int | None = None) -> Profile:
     """All ranks call this together, and get the same result."""
-    device, world = mesh.device, mesh.world.size
+    device, world, repeats = mesh.device, mesh.world.size, config.profile.repeats
     cuda, dtype = device.type == "cuda", pick_dtype(config.train.dtype, device)
     layout, (preset, knows_peak) = _layout(config, world), _preset(config, device)
     device_bytes, host_bytes = (min(_gather(mesh, own)) for own in launch.local_budgets(device))

@@ -36,6 +36,7 @@ FITTED = ("matmul_tflops", "attention_tflops", "attention_backward_tflops", "mem
 PRIOR = 0.02  # a constant's pull towards its first value, where the times say little about it; one time weighs 1
 LONGEST_RUN = 2.0  # seconds, as predicted, for one run of the sample
 FEWEST_ROWS = 128
+STALL = 3  # times an action's median; anything longer is a one-off, such as a compilation
 
 
 class Sample(NamedTuple):
@@ -141,8 +142,12 @@ def split_times(spans: list[Span]) -> Timing:
 
 
 def pace(seconds: Array) -> Array:
-    """From [rank, repeat, action] to [action]. Ranks wait for each other in training, so the slowest counts."""
-    return np.median(seconds.max(axis=0), axis=0)
+    """From [rank, repeat, action] to [action]. Ranks wait for each other in training, so the slowest counts.
+
+    A step takes the sum of its actions, slow spells included, so this is a mean: a median would predict too little.
+    """
+    slowest = seconds.max(axis=0)
+    return np.minimum(slowest, STALL * np.median(slowest, axis=0)).mean(axis=0)
 
 
 def synchronise(device: torch.device) -> None:

@@ -15,7 +15,7 @@ from schedules.job import Layout
 from schedules.plan import Action, Op
 from schedules.simulator import Span
 
-SMALL = ["model.hidden=32", "model.ffn=64", "model.heads=2", "train.device=cpu"]
+SMALL = ["model.hidden=32", "model.ffn=64", "model.heads=2", "train.device=cpu", "profile.repeats=1"]
 
 
 def job_of(*overrides):
@@ -35,9 +35,14 @@ def test_the_fit_finds_a_devices_constants_from_its_times(overrides, rows):
         assert getattr(found, key) == pytest.approx(getattr(device, key), rel=0.05)
 
 
-def test_the_slowest_rank_sets_the_pace_and_one_stall_does_not():
-    fast, slow, stalled = [1.0, 10.0], [0.9, 13.0], [50.0, 50.0]
-    assert pace(np.array([[fast, slow, fast], [slow, fast, stalled]])).tolist() == [1.0, 13.0]
+def test_the_slowest_rank_sets_each_actions_pace():
+    assert pace(np.array([[[1.0, 10.0]], [[0.9, 13.0]]])).tolist() == [1.0, 13.0]
+
+
+def test_slow_spells_count_in_full_and_a_stall_does_not():
+    usual, slow, stalled = [2.0], [4.0], [9000.0]
+    assert pace(np.array([[usual, slow, usual, usual]])).tolist() == [2.5]
+    assert pace(np.array([[usual, stalled, usual, usual]])).tolist() == [3.0]
 
 
 def test_the_usual_pause_is_timed_apart_from_the_layers():
@@ -65,7 +70,7 @@ def test_the_sample_shrinks_to_fit_or_is_refused():
 
 def measure(*overrides):
     config = load_config([*SMALL, *overrides], "profile")
-    return command.measure(config, command.make_mesh(config, torch.device("cpu")), rows=128, repeats=1)
+    return command.measure(config, command.make_mesh(config, torch.device("cpu")), rows=128)
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -113,7 +118,7 @@ def test_the_sample_is_fused_if_the_whole_model_would_be(ranks, layers, fused):
 
 def test_the_command_alone_writes_a_profile_and_may_replace_it(tmp_path, monkeypatch, capsys):
     whole = command.measure
-    monkeypatch.setattr(command, "measure", lambda config, mesh: whole(config, mesh, rows=128, repeats=1))
+    monkeypatch.setattr(command, "measure", lambda config, mesh: whole(config, mesh, rows=128))
     monkeypatch.setattr(command.launch, "keep_freed_memory", lambda: None)
     out = tmp_path / "mine.yaml"
     out.write_text(command.HEADING)
@@ -130,6 +135,7 @@ def test_the_command_alone_writes_a_profile_and_may_replace_it(tmp_path, monkeyp
         ("profile.out=absent/mine.yaml", "not in a folder that can be written"),
         ("profile.out=notes.yaml", "exists, and is not a profile"),
         ("parallel.tp=2", "does not divide the 1 ranks"),
+        ("profile.repeats=0", "profile.repeats=0 is not valid"),
         ("cluster=ideal", "describes no real device"),
     ],
 )
